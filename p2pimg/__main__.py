@@ -1,0 +1,3 @@
+from p2pimg.cli.main import main
+
+main()

@@ -1,0 +1,49 @@
+"""The `p2pimg` program. Each command is imported on demand, so the daemon loads no terminal libraries."""
+
+import importlib
+import sys
+
+from p2pimg import __version__
+from p2pimg.oci.errors import Error, Invalid, quote
+
+# command: (module in this package, summary). A module offers `app`, called with `args` and `prog_name`.
+COMMANDS = {
+    "serve": ("serve", "Run the daemon: a registry mirror that shares layers with its peers"),
+    "demo": ("demo", "Pull one image on eight local daemons and show where the bytes came from"),
+    "status": ("status", "Show nodes, transfers, caches and each registry's budget"),
+    "doctor": ("doctor", "Find what keeps this node from using the mirror, and how to mend it"),
+    "preheat": ("preheat", "Put images on nodes before they are needed"),
+    "cache": ("cache", "List, remove and unpin cached images"),
+    "purge": ("purge", "Forget a tag on every node"),
+    "import": ("import_", "Seed an image from Docker Engine, an archive or an OCI layout"),
+    "runtime": ("runtime", "Point containerd, CRI-O, podman or Docker Engine at the mirror, or undo that"),
+}
+
+
+def _usage() -> str:
+    rows = "".join(f"  {name:9}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    return (
+        "Usage: p2pimg COMMAND [OPTIONS]\n\nPeer-to-peer container image distribution.\n\n"
+        f"Commands:\n{rows}\nRun 'p2pimg COMMAND --help' for options and examples.\n"
+    )
+
+
+def main() -> None:
+    name, *args = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_usage(), end="")
+    elif name in ("--version", "version"):
+        print(f"p2pimg {__version__}")
+    elif name not in COMMANDS:
+        print(f"p2pimg: no command {quote(name)}\n\n{_usage()}", end="", file=sys.stderr)
+        sys.exit(2)
+    else:
+        try:
+            importlib.import_module(f"p2pimg.cli.{COMMANDS[name][0]}").app(
+                args=args, prog_name=f"p2pimg {name}"
+            )
+        except Error as error:
+            print(f"p2pimg {name}: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, Invalid) else 1)
+        except KeyboardInterrupt:
+            sys.exit(130)

@@ -1,0 +1,1 @@
+"""Discovery, the peer protocol and the coordinator."""

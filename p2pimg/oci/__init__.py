@@ -1,0 +1,1 @@
+"""References, digests, manifests and chunk lists. No I/O."""

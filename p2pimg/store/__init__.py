@@ -1,0 +1,1 @@
+"""Verified bytes on disk, eviction, and containerd's content."""

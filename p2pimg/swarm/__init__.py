@@ -1,0 +1,1 @@
+"""Chunks over libtorrent, one torrent each."""

@@ -1,0 +1,1 @@
+"""The registry client: tokens, redirects and retries."""

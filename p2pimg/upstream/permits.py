@@ -1,0 +1,45 @@
+"""What the registry client needs from the cluster's budget.
+
+A permit stands for one open connection, idle or not, to a registry, its token service or its blob hosts.
+Each request on that connection also waits for its own turn.
+"""
+
+from enum import IntEnum
+from typing import Protocol
+
+from p2pimg.oci.reference import Repository
+
+
+class Urgency(IntEnum):
+    METADATA = 0  # tokens, tags, manifests and HEADs
+    SMALL = 1
+    BULK = 2
+    SPARE = 3  # an extra range of a blob that is already being read
+
+
+class Permit(Protocol):
+    async def again(self, repository: Repository, urgency: Urgency) -> bool:
+        """Wait for a turn to send another request. False: close the connection, release, and queue anew."""
+
+    async def parked(self) -> None:
+        """Call when the connection falls idle; cancel to use it again. Returns when it must be closed."""
+
+    async def pace(self, received: int) -> bool:
+        """Keep to the bandwidth cap. False: others are starving, so close, release, and resume later."""
+
+    def answered(self, remaining: int | None = None, limit: int | None = None) -> None:
+        """The registry answered without throttling, perhaps saying what is left of its quota."""
+
+    def throttled(self, retry_after: float | None) -> None:
+        """The registry answered 429 or 503. The next turn, on any node, comes after the pause."""
+
+    def release(self) -> None:
+        """Call once the connection is closed."""
+
+
+class Permits(Protocol):
+    async def acquire(self, repository: Repository, urgency: Urgency) -> Permit:
+        """Wait for the right to open a connection and send one request. The caller sets the deadline."""
+
+    async def try_acquire(self, repository: Repository, urgency: Urgency) -> Permit | None:
+        """The same, but only if nobody has to wait for it."""
