@@ -1,0 +1,104 @@
+"""Single requests to the Kubernetes API from inside a pod. Nothing here watches: that load grows with
+the square of the cluster's size."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import random
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiohttp
+
+from p2pimg.oci.errors import Unavailable, quote
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+REQUEST_SECONDS = 5.0
+
+_T = TypeVar("_T")
+
+
+class TryAgain(Unavailable):
+    """A failure that may pass: no answer, an overloaded server, or someone else's edit came first."""
+
+
+class KubernetesApi:
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+        self._session, self._url, self._token = session, url, token
+
+    async def get(self, path: str) -> dict[str, Any]:
+        return await self._request("GET", path, None)
+
+    async def amend(self, path: str, seen: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        """Merges `changes` into the object, or raises TryAgain if it is no longer the one `seen`."""
+        version = {"resourceVersion": seen["metadata"]["resourceVersion"]}
+        return await self._request("PATCH", path, json.dumps({"metadata": version, **changes}))
+
+    async def _request(self, method: str, path: str, body: str | None) -> dict[str, Any]:
+        headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/json"}
+        if body:
+            headers["Content-Type"] = "application/merge-patch+json"
+        what = f"{method} {path} on the Kubernetes API at {self._url}"
+        try:
+            async with self._session.request(
+                method, self._url + path, data=body, headers=headers, allow_redirects=False
+            ) as response:
+                status, text = response.status, await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise TryAgain(f"{what}: {str(error) or 'no answer'}") from None
+        try:
+            answer = json.loads(text)
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict):
+            raise TryAgain(f"{what}: status {status}, and not a JSON object")
+        if status == 200:
+            return answer
+        # A role that was installed together with this pod can take a moment to apply, hence 403.
+        kind = TryAgain if status in (403, 409, 429) or status >= 500 else Unavailable
+        raise kind(f"{what}: status {status}, {quote(str(answer.get('message', '')), 300)}")
+
+
+@asynccontextmanager
+async def in_cluster() -> AsyncIterator[KubernetesApi]:
+    """The API as this pod's service account."""
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    if not host:
+        raise Unavailable("KUBERNETES_SERVICE_HOST is not set: this works only inside a pod")
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    token, trust = await asyncio.to_thread(_credentials)
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=trust), timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS)
+    ) as session:
+        yield KubernetesApi(session, f"https://{host_port(host, port)}", token)
+
+
+def host_port(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _credentials() -> tuple[str, ssl.SSLContext]:
+    try:
+        token = (SERVICE_ACCOUNT / "token").read_text().strip()
+        return token, ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt")
+    except OSError as error:
+        raise Unavailable(f"no service account can be read in {SERVICE_ACCOUNT}: {error}") from None
+
+
+async def persist(attempt: Callable[[], Awaitable[_T]], seconds: float) -> _T:
+    """Repeats `attempt` while it raises TryAgain, for about `seconds`."""
+    loop = asyncio.get_running_loop()
+    deadline, pause = loop.time() + seconds, 0.1
+    while True:
+        try:
+            return await attempt()
+        except TryAgain:
+            if loop.time() + pause > deadline:
+                raise
+        await asyncio.sleep(random.uniform(pause / 2, pause))  # a scale-up starts many nodes in step
+        pause = min(pause * 2, 5.0)
