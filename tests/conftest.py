@@ -1,0 +1,48 @@
+"""Fixtures and reporting for all tests."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import pytest
+
+from tests.lab import process
+from tests.lab.network import Network
+from tests.lab.registry import Registry
+
+MOST_LOGS_SHOWN = 24
+
+
+@pytest.fixture
+def registry(tmp_path: Path) -> Iterator[Registry]:
+    """An empty docker-registry on loopback."""
+    with Registry(tmp_path / "registry") as running:
+        yield running
+
+
+@pytest.fixture
+def network() -> Iterator[Network]:
+    with Network() as made:
+        yield made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Show a failed test the end of the logs of its processes, and of those that it shares with others."""
+    report = yield
+    own_folder = (getattr(item, "funcargs", None) or {}).get("tmp_path")
+    if report.failed:
+        for log in list(process.recent_logs)[-MOST_LOGS_SHOWN:]:
+            if text := process.tail(log, lines=25):
+                report.sections.append((str(log), text))
+    if report.when == "teardown" and own_folder:
+        for log in [log for log in process.recent_logs if log.is_relative_to(own_folder)]:
+            del process.recent_logs[log]
+    return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_logs_of_earlier_modules() -> Iterator[None]:
+    yield
+    process.recent_logs.clear()
