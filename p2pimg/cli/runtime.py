@@ -1,0 +1,154 @@
+"""`p2pimg runtime`: points container runtimes at the mirror, and undoes that."""
+
+import asyncio
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from p2pimg.oci.errors import Invalid
+from p2pimg.runtime import daemon_json, hosts_dir, node_setup, registries_conf, rollout
+from p2pimg.runtime.edits import Outcome
+from p2pimg.runtime.routing import DEFAULT_MIRROR, Routing, parse_mirror
+
+app = typer.Typer(
+    help="Point containerd, CRI-O, podman or Docker Engine at the mirror, or undo that.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+HostsDir = Annotated[
+    Path | None,
+    Option(
+        "--hosts-dir",
+        metavar="DIR",
+        envvar="P2PIMG_HOSTS_DIR",
+        help="containerd's config_path, usually /etc/containerd/certs.d.",
+    ),
+]
+ContainersDir = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR", help="For CRI-O and podman: the folder of registries.conf, usually /etc/containers."
+    ),
+]
+DaemonJson = Annotated[
+    Path | None,
+    Option("--daemon-json", metavar="FILE", help="For Docker Engine, usually /etc/docker/daemon.json."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the outcome for each file as JSON.")]
+
+
+@app.command()
+def install(
+    hosts: HostsDir = None,
+    containers_dir: ContainersDir = None,
+    docker: DaemonJson = None,
+    mirror: Annotated[str, Option(metavar="URL", help="The daemon's pull API.")] = DEFAULT_MIRROR,
+    registry: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Mirror only this registry. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Don't mirror this registry. Repeatable.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Leave containerd no fallback to the registry or to other mirrors.")
+    ] = False,
+    own_image: Annotated[
+        str | None,
+        Option(metavar="IMAGE", help="p2pimg's image: with --strict its registry keeps a fallback."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put the mirror first, keeping your mirrors, comments and certificates.
+
+    Running it again replaces what it wrote before. A file that can't be parsed is left alone and named; the
+    others are still done, and the exit code is 1.
+
+    \b
+    Examples:
+      p2pimg runtime install --hosts-dir /etc/containerd/certs.d
+      p2pimg runtime install --hosts-dir /etc/containerd/certs.d --exclude registry.example.com
+      p2pimg runtime install --hosts-dir /etc/containerd/certs.d --strict --own-image example.com/p2pimg:1
+      p2pimg runtime install --containers-dir /etc/containers --registry docker.io --registry nvcr.io
+      p2pimg runtime install --daemon-json /etc/docker/daemon.json --mirror http://127.0.0.1:5050
+    """
+    _check_targets(hosts, containers_dir, docker)
+    routing = Routing.parse(mirror, registry or (), exclude or (), strict, own_image)
+    if strict and (containers_dir or docker):
+        raise Invalid("--strict works only with containerd: configure other runtimes in a run without it")
+    _finish(
+        (hosts_dir.install(hosts, routing) if hosts else [])
+        + (registries_conf.install(containers_dir, routing) if containers_dir else [])
+        + (daemon_json.install(docker, routing) if docker else []),
+        as_json,
+    )
+
+
+@app.command()
+def remove(
+    hosts: HostsDir = None,
+    containers_dir: ContainersDir = None,
+    docker: DaemonJson = None,
+    mirror: Annotated[
+        str | None,
+        Option(
+            metavar="URL", help="Also delete this mirror from each hosts.toml that has lost p2pimg's marks."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Restore the files byte for byte, keeping edits made since.
+
+    \b
+    Examples:
+      p2pimg runtime remove --hosts-dir /etc/containerd/certs.d
+      p2pimg runtime remove --containers-dir /etc/containers --daemon-json /etc/docker/daemon.json
+    """
+    _check_targets(hosts, containers_dir, docker)
+    _finish(
+        (hosts_dir.remove(hosts, parse_mirror(mirror) if mirror else None) if hosts else [])
+        + (registries_conf.remove(containers_dir) if containers_dir else [])
+        + (daemon_json.remove(docker) if docker else []),
+        as_json,
+    )
+
+
+@app.command(hidden=True)
+def prepare(plan: Path, node_name: Annotated[str, Option(envvar="P2PIMG_NODE_NAME")]) -> None:
+    """The Helm chart's init step."""
+    logging.basicConfig(format="p2pimg runtime: %(message)s")
+    for outcome in node_setup.prepare(node_setup.Plan.load(plan), node_name):
+        print(outcome)  # a file left alone must not keep the daemon from starting
+
+
+@app.command(hidden=True)
+def wait(namespace: str, daemonset: str, seconds: float = 120) -> None:
+    """The Helm chart's wait for its uninstall hook."""
+    print(f"done on {asyncio.run(rollout.wait_for_daemonset(namespace, daemonset, seconds))} nodes")
+
+
+def _check_targets(hosts: Path | None, containers_dir: Path | None, docker: Path | None) -> None:
+    if not (hosts or containers_dir or docker):
+        raise Invalid("name a runtime: give --hosts-dir, --containers-dir or --daemon-json")
+    if hosts and ":/" in str(hosts):
+        raise Invalid(f"--hosts-dir {hosts} is a list: give one folder, and make it containerd's config_path")
+
+
+def _finish(outcomes: list[Outcome], as_json: bool) -> None:
+    failed = any(outcome.action == "failed" for outcome in outcomes)
+    if as_json:
+        files = [{"path": str(o.path), "action": o.action, "note": o.note} for o in outcomes]
+        print(json.dumps({"ok": not failed, "files": files}, indent=2))
+    elif not outcomes:
+        print("nothing to change")
+    else:
+        for outcome in outcomes:
+            print(outcome, file=sys.stderr if outcome.action == "failed" else sys.stdout)
+    raise typer.Exit(int(failed))
