@@ -1,0 +1,184 @@
+"""A blob's size, and its bytes as one stream however many requests that takes. The caller hashes them."""
+
+import asyncio
+import math
+import time
+from dataclasses import replace
+
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.reference import Repository
+from p2pimg.upstream.headers import parse_content_range
+from p2pimg.upstream.lanes import NoSpare
+from p2pimg.upstream.permits import Urgency
+from p2pimg.upstream.requester import Granted, Requester
+from p2pimg.upstream.wire import Call, Reply
+
+MAX_FRUITLESS_TRIES = 4
+IGNORES_RANGE_SECONDS = 600.0  # not for good: a pull-through cache honours Range once it holds the blob
+HEAD_UNSUPPORTED = (405, 501)
+
+
+async def measure(
+    requester: Requester, call: Call, digest: Digest, login: Login, max_token_age: float
+) -> tuple[int, Granted]:
+    """The blob's size, from a HEAD or else from a GET of its first byte."""
+    habits, path = requester.habits[call.endpoint], f"blobs/{digest}"
+    if not habits.refuses_blob_head:
+        # ECR Public gives 401 to every HEAD, and a blob host 403 if its URL is signed for GET alone.
+        tolerate = (401, 403, *HEAD_UNSUPPORTED)
+        granted = await requester.request(call, "HEAD", path, login, {}, max_token_age, tolerate)
+        await granted.reply.skip()
+        if granted.reply.status == 200 and granted.reply.length is not None:
+            return granted.reply.length, granted
+    call = replace(call, kind="blob_get")
+    granted = await requester.request(call, "GET", path, login, {"Range": "bytes=0-0"}, max_token_age, (416,))
+    await granted.reply.skip()
+    size = 0 if granted.reply.status == 416 else _extent(granted.reply)[1]
+    if size is None:
+        raise Unavailable(f"{granted.reply.host} does not tell the size of {digest}")
+    habits.refuses_blob_head = True
+    return size, granted
+
+
+def _extent(reply: Reply) -> tuple[int | None, int | None]:
+    """Where in the blob the body starts, and the blob's size."""
+    if reply.status == 200:
+        return 0, reply.length
+    return parse_content_range(reply.headers.get("Content-Range"))
+
+
+class BlobStream:
+    """Bytes `start` to `stop` of a blob. `size` is the whole blob's. Use it with `async with`."""
+
+    size: int
+    login_age: float
+
+    def __init__(
+        self,
+        requester: Requester,
+        repository: Repository,
+        digest: Digest,
+        login: Login,
+        start: int,
+        stop: int | None,
+        urgency: Urgency,
+        max_token_age: float,
+    ) -> None:
+        self._requester = requester
+        self._repository = repository
+        self._digest = digest
+        self._login = login
+        self._urgency = urgency
+        self._max_token_age = max_token_age
+        self._position = start
+        self._stop = stop
+        self._known_size: int | None = None
+        self._reply: Reply | None = None
+        self._unwanted = 0  # bytes at the front of the reply that lie before `_position`
+        self._hold_until = 0
+        self._unpaced = 0
+        self._fruitless = 0
+
+    async def __aenter__(self) -> "BlobStream":
+        self.size, self.login_age = await self._open()
+        self._stop = self.size if self._stop is None else min(self._stop, self.size)
+        self._max_token_age = math.inf  # the login has been checked; resuming needs only a valid token
+        if self._position >= self._stop:
+            self._close()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._close()
+
+    async def read(self) -> bytes:
+        """The next bytes, a few MiB at most; empty at the end."""
+        assert self._stop is not None, "read() before entering"
+        while self._position < self._stop:
+            try:
+                data = await self._receive()
+            except NoSpare:
+                raise
+            except Unavailable as error:
+                self._close(keep=False)
+                self._fruitless += 1
+                if self._fruitless > MAX_FRUITLESS_TRIES:
+                    raise Unavailable(f"{self._digest} stopped at byte {self._position}: {error}") from None
+                if self._fruitless > 1 or self._urgency is Urgency.SPARE:
+                    await asyncio.sleep(self._requester.patience.retry * 2 ** (self._fruitless - 1))
+                continue
+            skipped = min(self._unwanted, len(data))
+            self._unwanted -= skipped
+            data = data[skipped : skipped + self._stop - self._position]  # a whole slice is no copy
+            if data:
+                self._position += len(data)
+                self._fruitless = 0
+                if self._position == self._stop:
+                    await self._pace()
+                    self._close()
+                return data
+        return b""
+
+    async def _receive(self) -> bytes:
+        # Pacing comes before the read, so that cancelling it loses no bytes.
+        if not await self._pace() and self._position >= self._hold_until:
+            self._close(keep=False)
+        if self._reply is None:
+            await self._open()
+        if self._reply is None or not (data := await self._reply.read()):
+            raise Unavailable(f"{self._repository.registry} ended the body early")
+        self._unpaced = len(data)
+        return data
+
+    async def _pace(self) -> bool:
+        received, self._unpaced = self._unpaced, 0
+        return not received or self._reply is None or await self._reply.permit.pace(received)
+
+    def _close(self, *, keep: bool = True) -> None:
+        reply, self._reply = self._reply, None
+        if reply is not None:
+            reply.close(keep=keep)
+
+    async def _open(self) -> tuple[int, float]:
+        return await self._requester.first_answer(self._repository, "blob_get", self._urgency, self._open_at)
+
+    async def _open_at(self, call: Call) -> tuple[int, float]:
+        habits, is_spare = self._requester.habits[call.endpoint], self._urgency is Urgency.SPARE
+        if is_spare and time.monotonic() < habits.ignores_range_until:
+            raise NoSpare(f"{self._repository.registry} ignores Range")
+        headers = self._range()
+        granted = await self._requester.request(
+            call, "GET", f"blobs/{self._digest}", self._login, headers, self._max_token_age, (416,)
+        )
+        reply = granted.reply
+        first, size = _extent(reply)
+        size = self._known_size if size is None else size
+        if size is None:
+            # Asking on the side would need a second permit, so ask first and then start again.
+            reply.close()
+            self._known_size, _ = await measure(
+                self._requester, replace(call, kind="blob_head"), self._digest, self._login, math.inf
+            )
+            return await self._open_at(call)
+        if reply.status == 416 and self._position >= size:
+            await reply.skip()
+            return size, granted.login_age
+        if first is None or first > self._position or self._known_size not in (None, size):
+            reply.close(keep=False)
+            raise Unavailable(f"{reply.host} sent the wrong part or size of {self._digest}")
+        is_part = self._position > 0 or (self._stop is not None and self._stop < size)
+        if reply.status == 200 and is_part:
+            habits.ignores_range_until = time.monotonic() + IGNORES_RANGE_SECONDS
+            if is_spare:
+                reply.close(keep=False)
+                raise NoSpare(f"{self._repository.registry} ignores Range")
+        self._reply, self._known_size, self._unwanted = reply, size, self._position - first
+        # Without Range each resume reads the blob from its start, so give way ever more rarely.
+        self._hold_until = self._position + self._unwanted
+        return size, granted.login_age
+
+    def _range(self) -> dict[str, str]:
+        if self._stop is not None and self._stop != self._known_size:
+            return {"Range": f"bytes={self._position}-{max(self._position, self._stop - 1)}"}
+        return {"Range": f"bytes={self._position}-"} if self._position else {}

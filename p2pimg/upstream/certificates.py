@@ -1,0 +1,70 @@
+"""Private CAs and client certificates, from a folder laid out like Docker's certs.d."""
+
+import asyncio
+import re
+import ssl
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from p2pimg.oci.errors import Unavailable
+from p2pimg.upstream.recent import Recent
+
+RECHECK_SECONDS = 5.0
+
+_HOST = re.compile(r"[\w\[][\w.:\[\]-]{0,254}", re.ASCII)
+_Files = tuple[tuple[Path, int, int], ...]  # with each file's time and size, so that a renewal is a new key
+
+
+@dataclass(slots=True)
+class _Loaded:
+    context: ssl.SSLContext | None = None
+    at: float = 0.0
+
+
+class Certificates:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._loaded: Recent[tuple[str, ...], _Loaded] = Recent(_Loaded, 256)
+        self._build = lru_cache(maxsize=32)(_build)
+        self._loading = asyncio.Lock()
+
+    async def context(self, hosts: tuple[str, ...]) -> ssl.SSLContext:
+        """Trusts the system's CAs and those filed under any of `hosts`; offers the first client pair."""
+        loaded = self._loaded[hosts]
+        async with self._loading:
+            if loaded.context is None or time.monotonic() - loaded.at > RECHECK_SECONDS:
+                loaded.context = await asyncio.to_thread(self._load, hosts)
+                loaded.at = time.monotonic()
+            return loaded.context
+
+    def _load(self, hosts: tuple[str, ...]) -> ssl.SSLContext:
+        names = [name for host in hosts if _HOST.fullmatch(host) for name in (host, f"{host}:443")]
+        folders = [self._folder / name for name in dict.fromkeys(names)] if self._folder else []
+        try:
+            paths = [path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())]
+            found = [(path, path.stat()) for path in paths if path.suffix in (".crt", ".cert", ".key")]
+        except OSError as error:
+            raise Unavailable(f"can't read {error.filename}: {error.strerror}") from None
+        return self._build(tuple((path, stat.st_mtime_ns, stat.st_size) for path, stat in found))
+
+
+def _build(files: _Files) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    # Python 3.13 would refuse many private CAs that containerd accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    has_pair = False
+    for path, _, _ in files:
+        try:
+            if path.suffix == ".crt":
+                context.load_verify_locations(path)
+            elif path.suffix == ".cert" and not has_pair:
+                # An empty password makes an encrypted key an error, where OpenSSL would prompt for one.
+                context.load_cert_chain(path, path.with_suffix(".key"), password="")
+                has_pair = True
+        except OSError as error:
+            needs = "a PEM certificate" + (" with its .key beside it" if path.suffix == ".cert" else "")
+            raise Unavailable(f"can't use {path}, which must be {needs}: {error.strerror}") from None
+    return context

@@ -1,0 +1,206 @@
+"""The registry client. Every method queues without limit while throttled: the caller sets the deadline."""
+
+import re
+import string
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Self
+from urllib.parse import quote as percent_encode
+
+import msgspec
+
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Invalid, Unavailable, quote
+from p2pimg.oci.login import Login
+from p2pimg.oci.manifest import (
+    MANIFEST_TYPES,
+    MAX_MANIFEST_BYTES,
+    OCI_INDEX,
+    OCI_MANIFEST,
+    Descriptor,
+    Manifest,
+    is_media_type,
+)
+from p2pimg.oci.reference import Repository, parse_target
+from p2pimg.upstream.blobs import HEAD_UNSUPPORTED, BlobStream, measure
+from p2pimg.upstream.endpoints import UpstreamRules
+from p2pimg.upstream.permits import Permits, Urgency
+from p2pimg.upstream.requester import Requester
+from p2pimg.upstream.wire import Call, Observer, Patience, Reply, Wire
+
+__all__ = ["Answer", "BlobStream", "Listing", "Patience", "Upstreams"]
+
+MAX_LIST_BYTES = 16 << 20
+
+_ACCEPT = {"Accept": ", ".join((*MANIFEST_TYPES, "application/vnd.oci.artifact.manifest.v1+json", "*/*"))}
+_LIST_PATH = re.compile(r"(?:tags/list|referrers/[a-z0-9]+:[0-9a-f]+)(?:\?.*)?", re.DOTALL)
+_VAGUE_TYPES = ("", "text/plain", "application/json", "application/octet-stream", "binary/octet-stream")
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    descriptor: Descriptor
+    manifest: Manifest | None
+    login_age: float  # seconds since the registry last checked the login
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    status: int
+    content_type: str
+    body: bytes
+    link: str | None  # the Link header, as sent
+    filters_applied: str | None
+
+
+class Upstreams:
+    """`observe(registry, kind, status)` hears of each request; the status is 0 if none came.
+
+    A cached token older than `max_token_age` is replaced before use, which is how a revoked login shows.
+    """
+
+    def __init__(
+        self, rules: UpstreamRules, permits: Permits, observe: Observer, patience: Patience | None = None
+    ) -> None:
+        patience = patience or Patience()
+        self._wire = Wire(rules, permits, observe, patience)
+        self._requester = Requester(rules, self._wire, patience)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._wire.close()
+
+    async def head_manifest(
+        self, repository: Repository, target: Digest | str, login: Login, *, max_token_age: float
+    ) -> Answer:
+        """Where a HEAD does not tell enough, this GETs the manifest, and the answer holds it."""
+        target = parse_target(target)
+
+        async def attempt(call: Call) -> Answer:
+            granted = await self._requester.request(
+                call, "HEAD", f"manifests/{target}", login, _ACCEPT, max_token_age, HEAD_UNSUPPORTED
+            )
+            reply = granted.reply
+            await reply.skip()
+            digest = target if isinstance(target, Digest) else _stated_digest(reply)
+            if reply.status != 200 or not digest or not reply.length or _stated_type(reply) in _VAGUE_TYPES:
+                return await self._get(replace(call, kind="manifest_get"), target, login, max_token_age)
+            if reply.length > MAX_MANIFEST_BYTES:
+                raise _too_large(repository, target)
+            return Answer(Descriptor(digest, reply.length, _stated_type(reply)), None, granted.login_age)
+
+        return await self._requester.first_answer(repository, "manifest_head", Urgency.METADATA, attempt)
+
+    async def get_manifest(
+        self, repository: Repository, target: Digest | str, login: Login, *, max_token_age: float
+    ) -> Answer:
+        target = parse_target(target)
+        return await self._requester.first_answer(
+            repository,
+            "manifest_get",
+            Urgency.METADATA,
+            lambda call: self._get(call, target, login, max_token_age),
+        )
+
+    async def _get(self, call: Call, target: Digest | str, login: Login, max_token_age: float) -> Answer:
+        path = f"manifests/{target}"
+        granted = await self._requester.request(call, "GET", path, login, _ACCEPT, max_token_age)
+        reply = granted.reply
+        body = await reply.body(MAX_MANIFEST_BYTES)
+        if body is None:
+            raise _too_large(call.repository, target)
+        digest = target if isinstance(target, Digest) else _stated_digest(reply) or Digest.of(body)
+        if not digest.matches(body):
+            raise Unavailable(f"{reply.host} sent a manifest that does not match its digest, {digest}")
+        manifest = Manifest(digest, _media_type(reply, body), body)
+        return Answer(manifest.descriptor, manifest, granted.login_age)
+
+    async def head_blob(
+        self, repository: Repository, digest: Digest, login: Login, *, max_token_age: float
+    ) -> Answer:
+        size, granted = await self._requester.first_answer(
+            repository,
+            "blob_head",
+            Urgency.METADATA,
+            lambda call: measure(self._requester, call, digest, login, max_token_age),
+        )
+        return Answer(Descriptor(digest, size), None, granted.login_age)
+
+    def open_blob(
+        self,
+        repository: Repository,
+        digest: Digest,
+        login: Login,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        urgency: Urgency,
+        max_token_age: float,
+    ) -> BlobStream:
+        """For `async with`. `stop` is exclusive, and may lie beyond the blob's end."""
+        return BlobStream(self._requester, repository, digest, login, start, stop, urgency, max_token_age)
+
+    async def get_list(
+        self, repository: Repository, path_and_query: str, login: Login, *, max_token_age: float = 60.0
+    ) -> Listing:
+        """`tags/list?...` or `referrers/<digest>?...`, with the query as the client encoded it."""
+        if not _LIST_PATH.fullmatch(path_and_query):
+            raise Invalid(f"{quote(path_and_query)} is neither a tag list nor a referrers list")
+        path = percent_encode(path_and_query, string.punctuation.replace("#", ""), errors="replace")
+
+        async def attempt(call: Call) -> Listing:
+            accept = {"Accept": f"application/json, {OCI_INDEX}"}
+            granted = await self._requester.request(
+                call, "GET", path, login, accept, max_token_age, (400, *HEAD_UNSUPPORTED)
+            )
+            reply = granted.reply
+            body = await reply.body(MAX_LIST_BYTES)
+            if body is None:
+                raise Unavailable(
+                    f"{reply.host} sent a list over {MAX_LIST_BYTES >> 20} MiB: page it with n="
+                )
+            return Listing(
+                reply.status,
+                _stated_type(reply) or "application/json",
+                body,
+                reply.headers.get("Link"),
+                reply.headers.get("OCI-Filters-Applied"),
+            )
+
+        return await self._requester.first_answer(repository, "list", Urgency.METADATA, attempt)
+
+
+class _Shape(msgspec.Struct, rename="camel"):
+    media_type: str | None = None
+    manifests: msgspec.Raw = msgspec.Raw()
+
+
+def _media_type(reply: Reply, body: bytes) -> str:
+    """A plain file server's type says nothing, so then the manifest speaks for itself."""
+    try:
+        shape = msgspec.json.decode(body, type=_Shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise Unavailable(f"{reply.host} sent something that is not a manifest") from None
+    if (stated := _stated_type(reply)) not in _VAGUE_TYPES:
+        return stated
+    if shape.media_type and is_media_type(shape.media_type):
+        return shape.media_type
+    return OCI_INDEX if len(shape.manifests) else OCI_MANIFEST
+
+
+def _stated_type(reply: Reply) -> str:
+    media_type = reply.headers.get("Content-Type", "").partition(";")[0].strip()
+    return media_type if is_media_type(media_type) else ""
+
+
+def _stated_digest(reply: Reply) -> Digest | None:
+    with suppress(Invalid):
+        return Digest(reply.headers.get("Docker-Content-Digest", ""))
+    return None
+
+
+def _too_large(repository: Repository, target: str) -> Invalid:
+    limit = MAX_MANIFEST_BYTES >> 20
+    return Invalid(f"manifest {target} of {repository} is larger than {limit} MiB", "MANIFEST_INVALID")

@@ -1,0 +1,111 @@
+"""Where each registry is, and which registries and addresses this node may talk to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from yarl import URL
+
+from p2pimg.oci.errors import Forbidden, Invalid, quote
+from p2pimg.oci.reference import DOCKER_HUB, Repository
+from p2pimg.upstream.guard import Local, check_address, locality
+
+Origin = tuple[str, str, int]
+
+
+def origin_of(url: URL) -> Origin:
+    return url.scheme, (url.raw_host or "").lower(), url.port or 0
+
+
+def authority(url: URL) -> str:
+    """`host[:port]`: all that is ever shown of a URL, as its path and query may be a signature."""
+    return (url.host_port_subcomponent or "").lower()
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """One place where a registry's API is served."""
+
+    registry: str
+    root: URL  # up to the repository's name, such as https://host/v2 or https://host/v2/project
+    named: bool  # by the operator, rather than by a client's `ns`
+
+    @classmethod
+    def parse(cls, registry: str, text: str, *, named: bool = True) -> Endpoint:
+        """`/v2` is added to the URL's path, unless that has a `v2` segment already."""
+        try:
+            url = URL(text.strip())
+            usable = url.scheme in ("http", "https") and bool(url.host) and bool(url.port)
+        except ValueError:
+            usable = False
+        if not usable or "@" in url.raw_authority:
+            shown = quote(text.rpartition("@")[2])
+            raise Invalid(
+                f"the upstream of {registry}, {shown}, must be http(s)://HOST[:PORT][/PATH], with no login"
+            )
+        path = url.raw_path.rstrip("/")
+        if "v2" not in url.parts:
+            path += "/v2"
+        return cls(registry, url.with_path(path, encoded=True, keep_query=True), named)
+
+    def url(self, repository: Repository, path_and_query: str) -> URL:
+        path, _, query = path_and_query.partition("?")
+        return URL.build(
+            scheme=self.root.scheme,
+            authority=self.root.raw_authority,
+            path=f"{self.root.raw_path}/{repository.name}/{path}",
+            query_string="&".join(filter(None, (query, self.root.raw_query_string))),
+            encoded=True,
+        )
+
+    def scope(self, repository: Repository) -> str:
+        """The right to pull, as a token service spells it. What follows `/v2` is part of the name."""
+        project = self.root.parts[self.root.parts.index("v2") + 1 :]
+        return f"repository:{'/'.join((*project, repository.name))}:pull"
+
+
+@dataclass(frozen=True)
+class UpstreamRules:
+    urls: Mapping[str, Sequence[str]] = field(default_factory=dict)  # tried in order
+    allow: Sequence[str] = ()  # fnmatch patterns; empty allows every registry
+    allow_local: bool = False
+    certs_dir: Path | None = None
+    _named: Mapping[str, Sequence[Endpoint]] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        named = {name: [Endpoint.parse(name, url) for url in urls] for name, urls in self.urls.items()}
+        object.__setattr__(self, "_named", named)
+
+    def check(self, registry: str) -> None:
+        """Raise Forbidden unless this node may use `registry`. Names are checked again once resolved."""
+        self.endpoints(registry)
+
+    def endpoints(self, registry: str) -> Sequence[Endpoint]:
+        if named := self._named.get(registry):
+            return named
+        if self.allow and not any(fnmatchcase(registry, pattern.lower()) for pattern in self.allow):
+            raise Forbidden(f"registry {registry} is not allowed on this node: see --allow-registry")
+        host = "registry-1.docker.io" if registry == DOCKER_HUB else registry
+        endpoint = Endpoint.parse(registry, f"https://{host}", named=False)
+        self.reach(endpoint, endpoint.root)
+        return [endpoint]
+
+    def reach(self, endpoint: Endpoint, url: URL) -> frozenset[Local]:
+        """The local addresses that `url`, met on the way from `endpoint`, may resolve to.
+
+        Raises Forbidden if its host spells another one.
+        """
+        _, host, port = origin_of(url)
+        _, home, _ = origin_of(endpoint.root)
+        is_named = any(
+            origin_of(other.root)[1:] == (host, port) for others in self._named.values() for other in others
+        )
+        if self.allow_local or is_named or (endpoint.named and host == home):
+            return frozenset(Local)
+        on_loopback = endpoint.named and locality(home) is Local.LOOPBACK
+        permitted = frozenset({Local.LOOPBACK} if on_loopback else ())
+        check_address(host, host, permitted)
+        return permitted
