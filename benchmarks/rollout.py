@@ -1,0 +1,207 @@
+"""Every node pulls one image at the same instant, each in its own network namespace on a shaped link.
+
+Needs root and docker-registry. Rates are in Mbit/s, with 0 for no limit. Options after -- go to the daemons.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from benchmarks import results
+from benchmarks.contenders import CONTENDERS, Entry
+from benchmarks.meters import MachineLoad, Sampler
+from benchmarks.results import Figures
+from benchmarks.scenario import SIX_LAYERS, Scenario, Site, site
+from tests.lab.images import MIB
+from tests.lab.network import Traffic
+
+RATE_WINDOW = 2
+"""Seconds over which a node's peak rate is taken."""
+
+
+def measure(scenario: Scenario, contender: str, name: str) -> Figures:
+    """One rollout. `name` is for its logs."""
+    with (
+        results.scratch(name) as folder,
+        site(scenario, folder) as where,
+        CONTENDERS[contender](where) as entry,
+    ):
+        where.shape()
+        where.registry.reset_counts()
+        figures = _watch(where, entry)
+        for daemon in entry.daemons:
+            (daemon.folder / "metrics.prom").write_bytes(daemon.get("/metrics").body)
+        return figures
+
+
+@functools.cache
+def direct_pull_seconds(alone: Scenario) -> float:
+    figures = measure(alone, "direct", "alone")
+    if figures["errors"]:
+        raise RuntimeError(f"a direct pull failed: {figures['errors']}")
+    return figures["slowest"]
+
+
+def with_ratios(figures: Figures, alone: float) -> Figures:
+    return {
+        **figures,
+        "alone": alone,
+        "ratio": figures["slowest"] / alone,
+        "ratio_of_others": figures["slowest_of_others"] / alone,
+    }
+
+
+def _watch(where: Site, entry: Entry) -> Figures:
+    scenario, size = where.scenario, where.image.size
+    zones = sorted({zone for index in range(scenario.nodes) if (zone := scenario.zone_of(index))})
+
+    def received() -> Counter[str]:
+        return sum((Counter(daemon.received()) for daemon in entry.daemons), Counter())
+
+    def crossed() -> int:
+        return sum(where.network.zone_traffic(zone).sent for zone in zones)
+
+    received_before, crossed_before = received(), crossed()
+    cpu_before = [process.cpu_seconds() for process in entry.processes]
+    with (
+        Sampler(where.registry.open_connections, 0.1) as connections,
+        Sampler(lambda: [node.traffic() for node in where.nodes], RATE_WINDOW) as links,
+        Sampler(lambda: max((process.heap_bytes() for process in entry.processes), default=0), 1) as heap,
+        MachineLoad() as machine,
+    ):
+        pulls = entry.run()
+    cpu = [
+        process.cpu_seconds() - before for process, before in zip(entry.processes, cpu_before, strict=True)
+    ]
+    by_source = received() - received_before
+    counts = where.registry.counts()
+    seconds = [pull.seconds for pull in pulls]
+    others = [time for index, time in enumerate(seconds, scenario.warm_nodes) if not scenario.is_slow(index)]
+    totals = [last.since(first) for first, last in zip(links.values[0], links.values[-1], strict=True)]
+    names = {blob.digest: f"layer {index}" for index, blob in enumerate(where.image.layers)}
+    parts = {"manifest": "manifest", where.image.config.digest: "config", **names}
+    return {
+        "errors": [pull.error for pull in pulls if pull.error],
+        "seconds": seconds,
+        "slowest": max(seconds),
+        "slowest_of_others": max(others or seconds),
+        "median": statistics.median(seconds),
+        "resumes": sum(pull.resumes for pull in pulls),
+        "last_finished": {
+            name: max(times)
+            for part, name in parts.items()
+            if (times := [pull.finished[part] for pull in pulls if part in pull.finished])
+        },
+        "image_bytes": size,
+        "registry": {
+            **dataclasses.asdict(counts),
+            "copies": counts.blob_bytes / size,
+            "most_open": max(connections.values),
+        },
+        "share": {source: count / by_source.total() for source, count in by_source.items()},
+        # From the links' counters, so with packet headers and acknowledgements.
+        "uploaded_copies": [total.sent / size for total in totals],
+        "downloaded_copies": [total.received / size for total in totals],
+        "peak_mbit": _peak_rates(links),
+        "copies_between_zones": (crossed() - crossed_before) / size if zones else None,
+        "cpu_seconds": cpu,
+        "heap_mib": max(heap.values) / MIB,
+        "machine_busy": machine.busy,
+    }
+
+
+def _peak_rates(links: Sampler[list[Traffic]]) -> dict[str, float]:
+    up = down = 0.0
+    for index in range(1, len(links.times)):
+        window = max(links.times[index] - links.times[index - 1], RATE_WINDOW)
+        for before, after in zip(links.values[index - 1], links.values[index], strict=True):
+            moved = after.since(before)
+            up, down = max(up, moved.sent / window), max(down, moved.received / window)
+    return {"up": up * 8 / 1e6, "down": down * 8 / 1e6}
+
+
+def describe(contender: str, run: Figures) -> str:
+    def row(values: Sequence[float], digits: int) -> str:
+        return " ".join(f"{value:.{digits}f}" for value in values)
+
+    seen = run["registry"]
+    cpu = run["cpu_seconds"]
+    lines = [
+        f"{contender}: slowest {run['slowest']:.2f} s,"
+        f" {run['ratio']:.2f} x one direct pull ({run['alone']:.2f} s)",
+        f"  seconds     {row(run['seconds'], 1)}",
+        f"  registry    {seen['copies']:.3f} copies in {seen['blob_gets']} GETs,"
+        f" {seen['manifest_gets']} manifest GETs, {seen['manifest_heads']} HEADs,"
+        f" {seen['requests']} requests, {seen['connections']} connections ({seen['most_open']} at once)",
+        f"  uploaded    {row(run['uploaded_copies'], 2)} copies",
+        f"  downloaded  {row(run['downloaded_copies'], 2)} copies",
+        f"  peak rates  {run['peak_mbit']['up']:.1f} up, {run['peak_mbit']['down']:.1f} down, Mbit/s",
+        f"  processor   machine {run['machine_busy']:.0%} busy; the contender {sum(cpu):.1f} s,"
+        f" at most {max(cpu, default=0):.1f} s and {run['heap_mib']:.0f} MiB of heap in one process",
+    ]
+    if run["ratio_of_others"] != run["ratio"]:
+        lines[0] += f"; {run['ratio_of_others']:.2f} x without the slow nodes"
+    if parts := list(run["last_finished"].items())[:10]:
+        lines.append("  last had    " + ", ".join(f"{name} {time:.2f}" for name, time in parts))
+    if run["share"]:
+        lines.append(
+            "  sources     " + ", ".join(f"{name} {share:.1%}" for name, share in run["share"].items())
+        )
+    if run["copies_between_zones"] is not None:
+        lines.append(f"  zones       {run['copies_between_zones']:.2f} copies crossed")
+    if run["resumes"]:
+        lines.append(f"  resumed     {run['resumes']} responses")
+    return "\n".join(lines + [f"  FAILED      {error}" for error in run["errors"]])
+
+
+def _layers(text: str) -> tuple[float, ...]:
+    sizes: list[float] = []
+    for part in text.split(","):
+        count, _, size = part.rpartition("x")
+        sizes += [float(size)] * int(count or 1)
+    return tuple(sizes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.rollout", description=__doc__)
+    add = parser.add_argument
+    add("--nodes", type=int, default=16)
+    add("--rate", type=float, default=25, help="of every link, both ways")
+    add("--layers", type=_layers, default=SIX_LAYERS, help="sizes in MiB, such as 40,12,6 or 30x0.4")
+    add("--registry-rate", type=float, help="of the registry's link, if not --rate")
+    add("--connection-rate", type=float, default=0, help="of each connection to the registry")
+    add("--slow-nodes", type=int, default=0, help="how many have a third of the uplink")
+    add("--warm-nodes", type=int, default=0, help="how many hold the image beforehand")
+    add("--zones", type=int, default=0)
+    add("--coordinators", type=int, help="how many of the nodes are in --peers (default: all)")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=["p2pimg"])
+    add("--repeats", type=int, default=1)
+    add("--alone", type=float, metavar="SECONDS", help="one direct pull's time, to skip measuring it")
+    add("--name", default="rollout", help="of the figures and logs in benchmarks/out")
+    add("options", nargs="*", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if not 0 <= given.warm_nodes < given.nodes:
+        parser.error("--nodes must be more than --warm-nodes")
+    given.options = tuple(given.options)
+    scenario = Scenario(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Scenario)})
+    alone = given.alone or direct_pull_seconds(scenario.alone())
+    failed = False
+    for contender in given.contenders:
+        runs = []
+        for _ in range(given.repeats):
+            runs.append(with_ratios(measure(scenario, contender, f"{given.name}-{contender}"), alone))
+            print(describe(contender, runs[-1]), flush=True)
+            failed |= bool(runs[-1]["errors"])
+        results.save(given.name, dataclasses.asdict(scenario), contender, runs)
+    print(f"Figures are in {results.OUT / given.name}.json, logs in {results.OUT / 'logs'}")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
