@@ -1,0 +1,1 @@
+"""A cluster on loopback, with a registry of its own."""
