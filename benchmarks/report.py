@@ -1,0 +1,70 @@
+"""The saved figures of all cases as one Markdown page."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+
+from benchmarks import results
+from benchmarks.cases import Case, Figure
+from benchmarks.results import Figures
+
+
+def values(runs: list[Figures], path: str) -> list[float]:
+    """The figure at `path` in each run that has it and in which no pull failed."""
+    found = []
+    for run in runs:
+        value = None if run.get("errors") else run
+        for key in path.split("."):
+            value = value[int(key)] if isinstance(value, list) else (value or {}).get(key)
+        if isinstance(value, list):
+            value = max(value, default=None)
+        if value is not None:
+            found.append(value)
+    return found
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.{2 if value < 10 else 1}f}"
+
+
+def _cell(found: list[float]) -> str:
+    if not found:
+        return ""
+    low, middle, high = (_number(pick(found)) for pick in (min, statistics.median, max))
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def _verdict(figure: Figure, found: list[float]) -> str:
+    if figure.at_most is not None:
+        target, met = f"at most {figure.at_most:g}", found and statistics.median(found) <= figure.at_most
+    elif figure.at_least is not None:
+        target, met = f"at least {figure.at_least:g}", found and statistics.median(found) >= figure.at_least
+    else:
+        return ""
+    return f"{target}: {'met' if met else 'MISSED' if found else 'not measured'}"
+
+
+def table(name: str, case: Case) -> str:
+    record = results.load(name)
+    if not record:
+        return ""
+    runs = {who: record["runs"][who] for who in case.contenders if who in record["runs"]}
+    rows = [["", *runs, "target"], ["---"] * (len(runs) + 2)]
+    for figure in case.figures:
+        cells = [_cell(values(each, figure.path)) for each in runs.values()]
+        rows.append([figure.label, *cells, _verdict(figure, values(runs.get("p2pimg", []), figure.path))])
+    failed = [sum(bool(run.get("errors")) for run in each) for each in runs.values()]
+    counts = [
+        f"{len(each)}" + f", {bad} FAILED" * bool(bad)
+        for each, bad in zip(runs.values(), failed, strict=True)
+    ]
+    rows.append(["runs", *counts, ""])
+    return f"## {name}: {case.about}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def page(cases: Mapping[str, Case]) -> str:
+    tables = filter(None, (table(name, case) for name, case in cases.items()))
+    return "\n".join(
+        ["# Benchmarks\n", "Each figure is the median of its runs, with their range.\n", *tables]
+    )
