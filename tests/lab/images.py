@@ -127,13 +127,13 @@ def file_layer(path: Path) -> Blob:
         return Blob(_digest(packed), path.stat().st_size, f"{_TAR}+gzip", _digest(unpacked), path)
 
 
-def busybox_layer() -> Blob:
+def busybox_layer(more_files: Mapping[str, bytes] | None = None) -> Blob:
     program = need_program("busybox")
     if subprocess.run(["ldd", program], capture_output=True).returncode == 0:
         missing("needs a statically linked busybox (Debian's busybox-static)")
     applets = subprocess.run([program, "--list"], capture_output=True, text=True, check=True).stdout.split()
     links = {f"bin/{applet}": "busybox" for applet in applets if applet != "busybox"}
-    return tar_layer({"bin/busybox": Path(program).read_bytes()}, links)
+    return tar_layer({"bin/busybox": Path(program).read_bytes(), **(more_files or {})}, links)
 
 
 def payload(index: int, size: float, seed: object = 0) -> bytes:
