@@ -40,7 +40,7 @@ class Certificates:
             return loaded.context
 
     def _load(self, hosts: tuple[str, ...]) -> ssl.SSLContext:
-        names = [name for host in hosts if _HOST.fullmatch(host) for name in (host, f"{host}:443")]
+        names = [name for host in hosts if _HOST.fullmatch(host) for name in _spellings(host)]
         folders = [self._folder / name for name in dict.fromkeys(names)] if self._folder else []
         try:
             paths = [path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())]
@@ -48,6 +48,12 @@ class Certificates:
         except OSError as error:
             raise Unavailable(f"can't read {error.filename}: {error.strerror}") from None
         return self._build(tuple((path, stat.st_mtime_ns, stat.st_size) for path, stat in found))
+
+
+def _spellings(host: str) -> tuple[str, str, str]:
+    """Docker's names for a host's folder, and containerd's: `host_5000_`."""
+    name, port = match.groups() if (match := re.fullmatch(r"(.+):([0-9]+)", host)) else (host, "443")
+    return host, f"{name}:{port}", f"{name}_{port}_"
 
 
 def _build(files: _Files) -> ssl.SSLContext:

@@ -96,7 +96,7 @@ async def test_client_certificates(secure, trusting, tls, ca, tmp_path, monkeypa
     tls.verify_mode = ssl.CERT_REQUIRED
     with pytest.raises(Unavailable):
         await resolve(trusting)
-    save(issue("node", ca), tmp_path / f"127.0.0.1:{secure.port}/client.cert")
+    save(issue("node", ca), tmp_path / f"127.0.0.1_{secure.port}_/client.cert")  # containerd's spelling
     await resolve(trusting)
 
 
