@@ -93,7 +93,7 @@ class BlobStream:
         self._close()
 
     async def read(self) -> bytes:
-        """The next bytes, a few MiB at most; empty at the end."""
+        """The next bytes, about 1 MiB at most; empty at the end."""
         assert self._stop is not None, "read() before entering"
         while self._position < self._stop:
             try:
@@ -112,11 +112,13 @@ class BlobStream:
             self._unwanted -= skipped
             data = data[skipped : skipped + self._stop - self._position]  # a whole slice is no copy
             if data:
+                if self._position + len(data) == self._stop:
+                    try:
+                        await self._pace()
+                    finally:
+                        self._close()
                 self._position += len(data)
                 self._fruitless = 0
-                if self._position == self._stop:
-                    await self._pace()
-                    self._close()
                 return data
         return b""
 

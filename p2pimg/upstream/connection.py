@@ -19,7 +19,8 @@ from p2pimg.upstream.endpoints import Origin
 from p2pimg.upstream.guard import Local, check_address
 
 SETTLE_SECONDS = 0.03  # for the other end to notice a close, before the next socket takes its place
-READ_BUFFER = 1 << 20  # aiohttp stops reading the socket at twice this
+# aiohttp stops reading the socket at twice this. Joining larger reads costs more CPU than it saves.
+READ_BUFFER = 256 << 10
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 

@@ -62,7 +62,7 @@ class Requester:
         while True:
             now = time.monotonic()
             order = sorted(endpoints, key=lambda e: (e in throttled, self.habits[e].resting_until > now))
-            failures: dict[Endpoint, Error] = {}
+            failure: Unavailable | None = None
             throttled = []
             for endpoint in order:
                 call = Call(endpoint, repository, kind, urgency, has_alternative=endpoint != order[-1])
@@ -71,14 +71,16 @@ class Requester:
                 except Throttled as error:
                     throttled.append(endpoint)
                     self._rest(endpoint, error.retry_after or REST_SECONDS)
-                except (NotFound, Denied, NoSpare) as error:
-                    failures[endpoint] = error
+                except NoSpare:
+                    raise
+                except (NotFound, Denied):
+                    if endpoint == endpoints[-1]:
+                        raise
                 except Unavailable as error:
-                    failures[endpoint] = error
+                    failure = error if endpoint == endpoints[-1] else failure
                     self._rest(endpoint, REST_SECONDS)
-            verdict = failures.get(endpoints[-1])
-            if verdict and not (throttled and isinstance(verdict, Unavailable)):
-                raise verdict
+            if failure and not throttled:
+                raise failure
             if urgency is Urgency.SPARE:
                 raise NoSpare(f"{repository.registry} is throttling")
             await asyncio.sleep(self.patience.retry)

@@ -14,6 +14,7 @@ class Budget:
         self.paced = 0
         self.allows_again = True
         self.allows_pace = True
+        self.holds_pace = False
         self.wants_idle_back = False
         self.paused_until = 0.0
 
@@ -54,6 +55,7 @@ class _Permit:
     async def pace(self, received):
         assert self._state == "busy"
         self._budget.paced += received
+        await until(lambda: not self._budget.holds_pace)
         return self._budget.allows_pace
 
     def answered(self, remaining=None, limit=None):

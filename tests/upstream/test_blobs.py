@@ -119,6 +119,19 @@ async def test_a_blob_that_changes_size_mid_way_is_refused(registry, client):
             await drain(stream)
 
 
+@pytest.mark.parametrize("no_range", [False, True])
+async def test_a_cancelled_read_loses_no_bytes(registry, client, budget, no_range):
+    registry.faults.no_range = no_range
+    async with open_blob(client, stop=10) as stream:
+        budget.holds_pace = True
+        reading = asyncio.create_task(drain(stream))
+        await until(lambda: budget.paced)
+        reading.cancel()
+        await asyncio.wait([reading])
+        budget.holds_pace = False
+        assert await drain(stream) == DATA[:10]
+
+
 async def test_every_byte_is_paced(client, budget):
     await read(client)
     assert budget.paced == SIZE

@@ -188,6 +188,16 @@ async def test_the_last_url_has_the_last_word(registry, start_registry, connect)
         await (await connect(registry.url, down.url)).get_manifest(APP, "v2", ANONYMOUS, max_token_age=60)
 
 
+async def test_a_dead_mirror_does_not_delay_every_miss(registry, start_registry, connect, observed):
+    down = await start_registry()
+    await down.stop()
+    client = await connect(down.url, registry.url)
+    for _ in range(3):
+        with pytest.raises(NotFound):
+            await client.get_manifest(APP, "v2", ANONYMOUS, max_token_age=60)
+    assert [status for _, _, status in observed].count(0) == 2
+
+
 async def test_throttling_pauses_the_cluster_when_no_other_url_works(
     registry, start_registry, connect, budget
 ):
