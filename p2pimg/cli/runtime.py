@@ -121,10 +121,14 @@ def remove(
 
 
 @app.command(hidden=True)
-def prepare(plan: Path, node_name: Annotated[str, Option(envvar="P2PIMG_NODE_NAME")]) -> None:
+def prepare(
+    plan: Path,
+    node_name: Annotated[str, Option(envvar="P2PIMG_NODE_NAME")],
+    address: Annotated[str, Option(envvar="P2PIMG_ADVERTISE")],
+) -> None:
     """The Helm chart's init step."""
     logging.basicConfig(format="p2pimg runtime: %(message)s")
-    for outcome in node_setup.prepare(node_setup.Plan.load(plan), node_name):
+    for outcome in node_setup.prepare(node_setup.Plan.load(plan), node_name, address):
         print(outcome)  # a file left alone must not keep the daemon from starting
 
 

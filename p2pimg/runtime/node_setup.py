@@ -47,6 +47,7 @@ class Plan(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=T
     peer_port: int
     secret: str = ""  # the Secret to fill with a key; none if the operator brings one
     read_node: bool = True
+    listeners: dict[str, int] = {}  # option: port, on the node's address
     mirror: str
     hosts_dir: str = ""
     containers_dir: str = ""
@@ -67,7 +68,7 @@ class Plan(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=T
             raise Invalid(f"{path} is not a plan: {error}") from None
 
 
-def prepare(plan: Plan, node_name: str) -> list[Outcome]:
+def prepare(plan: Plan, node_name: str, address: str) -> list[Outcome]:
     """Writes `key`, `config.toml` and `resolv.conf` for the daemon, and configures the node's runtime."""
     output = Path(plan.output)
     if plan.secret:
@@ -78,6 +79,7 @@ def prepare(plan: Plan, node_name: str) -> list[Outcome]:
         "label": [f"{name}={value}" for name, value in sorted((labels or {}).items())],
         "zone": (labels or {}).get(ZONE_LABEL),
         "seed-peers": seeds,
+        **{option: host_port(address, port) for option, port in plan.listeners.items()},
     }
     edits.write(output / "config.toml", tomlkit.dumps({k: v for k, v in settings.items() if v}).encode())
     resolvers = merge_resolvers(_text(plan.pod_resolv_conf), _text(plan.node_resolv_conf))

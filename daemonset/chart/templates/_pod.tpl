@@ -1,0 +1,272 @@
+{{/* What every pod of the chart has. They all use the node's network, so none waits for a CNI. */}}
+{{- define "p2pimg.podBasics" -}}
+hostNetwork: true
+# A Service named p2pimg would otherwise add variables that look like the daemon's options.
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "p2pimg.placement" -}}
+{{- toYaml (pick .Values "nodeSelector" "tolerations" "affinity") }}
+{{- end }}
+
+{{/* User 0 owns the node's files that the pods use. Without capabilities it gets past no other check. */}}
+{{- define "p2pimg.containerBasics" -}}
+image: {{ include "p2pimg.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- $least := dict "runAsUser" 0 "runAsGroup" 0 "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true
+  "capabilities" (dict "drop" (list "ALL")) "seccompProfile" (dict "type" "RuntimeDefault") }}
+securityContext: {{- toYaml (mergeOverwrite $least (deepCopy .Values.securityContext)) | nindent 2 }}
+{{- end }}
+
+{{- define "p2pimg.stepResources" -}}
+resources:
+  requests: {cpu: 10m, memory: 64Mi}
+  limits: {memory: 256Mi}
+{{- end }}
+
+{{- define "p2pimg.nodeEnv" -}}
+- name: P2PIMG_NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+- name: P2PIMG_ADVERTISE
+  valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+{{- with .Values.apiServer.host }}
+- {name: KUBERNETES_SERVICE_HOST, value: {{ quote . }}}
+- {name: KUBERNETES_SERVICE_PORT, value: {{ quote $.Values.apiServer.port }}}
+{{- end }}
+{{- end }}
+
+{{/* The folders that `p2pimg runtime` edits, by volume name. */}}
+{{- define "p2pimg.runtimeFolders" -}}
+{{- with .Values.containerd.hostsDir }}
+hosts: {{ quote . }}
+{{- end }}
+{{- with .Values.crio.containersDir }}
+containers: {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* The input of `p2pimg runtime prepare`. Takes (list $ COMPONENT). */}}
+{{- define "p2pimg.plan" -}}
+{{- $ := first . }}
+{{- $isNode := eq (last .) "node" }}
+{{- $ports := ternary $.Values.ports $.Values.coordinators.ports $isNode }}
+{{- $listeners := dict }}
+{{- if include "p2pimg.exposesMetrics" $ }}{{ $_ := set $listeners "metrics-listen" $ports.metrics }}{{ end }}
+{{- if and $isNode $.Values.publicListener.enabled }}{{ $_ := set $listeners "public-listen" $ports.public }}{{ end }}
+{{- $plan := dict "namespace" $.Release.Namespace "service" (include "p2pimg.name" $)
+  "peerName" (include "p2pimg.peerName" $) "peerPort" (include "p2pimg.peerPort" $ | int)
+  "secret" (empty $.Values.clusterKey.existingSecret | ternary (include "p2pimg.secret" $) "")
+  "readNode" (and $isNode $.Values.readNodeLabels) "listeners" $listeners
+  "mirror" (printf "http://127.0.0.1:%d" (int $ports.mirror)) }}
+{{- if $isNode }}
+{{- $_ := mergeOverwrite $plan (pick $.Values "registries" "strict" "bypass") (dict
+  "hostsDir" $.Values.containerd.hostsDir "containersDir" $.Values.crio.containersDir
+  "ownImage" $.Values.image.repository) }}
+{{- end }}
+{{- toPrettyJson $plan }}
+{{- end }}
+
+{{/* The daemon's options, by name. `kubectl exec` gives the other commands the same. */}}
+{{- define "p2pimg.options" -}}
+{{- $ := first . }}
+{{- $v := $.Values }}
+{{- $isNode := eq (last .) "node" }}
+{{- $ports := ternary $v.ports $v.coordinators.ports $isNode }}
+config: /run/p2pimg/config.toml
+listen: 127.0.0.1:{{ $ports.mirror }}
+peer-listen: ":{{ $ports.peer }}"
+peers: {{ include "p2pimg.peerName" $ }}:{{ include "p2pimg.peerPort" $ }}
+data-dir: /var/lib/p2pimg
+drain-timeout: {{ $v.drainSeconds }}
+{{- if $v.clusterKey.existingSecret }}
+cluster-key-file: /etc/p2pimg/secret/key
+accept-key-file: /etc/p2pimg/secret/accept-key
+{{- else }}
+cluster-key-file: /run/p2pimg/key
+{{- end }}
+{{- if $isNode }}
+{{- with $v.containerd.hostsDir }}
+hosts-dir: {{ quote . }}
+certs-dir: {{ quote . }}
+{{- end }}
+{{- with $v.containerd.root }}
+containerd-root: {{ quote . }}
+{{- end }}
+{{- with $v.containerd.config }}
+containerd-config: {{ quote . }}
+{{- end }}
+{{- if or $v.containerd.mountSocket $v.keepWarm.unpack }}
+containerd-socket: {{ quote $v.containerd.socket }}
+{{- end }}
+{{- with $v.startupTaint.key }}
+startup-taint: {{ quote . }}
+startup-taint-deadline: {{ $v.startupTaint.deadlineSeconds }}
+{{- end }}
+{{- with $v.keepWarm.images }}
+keep-warm:
+{{- range . }}
+  {{- $entry := .image }}
+  {{- range $label, $value := .nodeLabels }}{{ $entry = printf "%s;%s=%s" $entry $label $value }}{{ end }}
+  - {{ quote $entry }}
+{{- end }}
+keep-warm-unpack: {{ $v.keepWarm.unpack }}
+{{- end }}
+{{- if $v.dockerConfigSecret }}
+docker-config: /etc/p2pimg/pull-secret/.dockerconfigjson
+{{- end }}
+{{- else }}
+label: p2pimg/role=coordinator
+{{- end }}
+{{- end }}
+
+{{/* The node's paths that the daemon sees, each at its own place. */}}
+{{- define "p2pimg.nodePaths" -}}
+{{- $containerd := .Values.containerd }}
+{{- with $containerd.config }}
+containerd-config: {path: {{ dir . | quote }}, type: DirectoryOrCreate}
+{{- end }}
+{{- with $containerd.root }}
+# Not the root, which holds every container's files. From 1.7 on this appears only with the first pull.
+containerd-content: {path: {{ printf "%s/io.containerd.content.v1.content" . | clean | quote }}, type: DirectoryOrCreate}
+{{- end }}
+{{- if or $containerd.mountSocket .Values.keepWarm.unpack }}
+containerd-socket: {path: {{ dir $containerd.socket | quote }}, type: Directory}
+{{- end }}
+{{- end }}
+
+{{/* The pod of a node or of a coordinator, without its placement. Takes (list $ COMPONENT). */}}
+{{- define "p2pimg.pod" -}}
+{{- $ := first . }}
+{{- $v := $.Values }}
+{{- $isNode := eq (last .) "node" }}
+{{- $ports := ternary $v.ports $v.coordinators.ports $isNode }}
+{{- $folders := ternary (include "p2pimg.runtimeFolders" $ | fromYaml) dict $isNode }}
+{{- $paths := ternary (include "p2pimg.nodePaths" $ | fromYaml) dict $isNode }}
+{{- $pullSecret := and $isNode $v.dockerConfigSecret -}}
+metadata:
+  labels:
+    {{- include "p2pimg.selector" . | nindent 4 }}
+    {{- with $v.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  annotations:
+    kubectl.kubernetes.io/default-container: p2pimg
+    checksum/plan: {{ include "p2pimg.plan" . | sha256sum }}
+    {{- with $v.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- include "p2pimg.podBasics" $ | nindent 2 }}
+  serviceAccountName: {{ include "p2pimg.name" $ }}
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: {{ add $v.drainSeconds 10 }}
+  dnsPolicy: ClusterFirstWithHostNet
+  dnsConfig:
+    options:
+      # No search list in front of a registry's name, and a short wait for cluster DNS on a new node.
+      - {name: ndots, value: "1"}
+      - {name: timeout, value: "1"}
+  initContainers:
+    - name: prepare
+      {{- include "p2pimg.containerBasics" $ | nindent 6 }}
+      {{- include "p2pimg.stepResources" $ | nindent 6 }}
+      args: [runtime, prepare, /etc/p2pimg/plan/{{ last . }}.json]
+      env:
+        {{- include "p2pimg.nodeEnv" $ | nindent 8 }}
+      volumeMounts:
+        - {name: plan, mountPath: /etc/p2pimg/plan, readOnly: true}
+        - {name: key, mountPath: /etc/p2pimg/secret, readOnly: true}
+        - {name: node-resolv-conf, mountPath: /etc/p2pimg/node-resolv.conf, readOnly: true}
+        - {name: api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+        - {name: prepared, mountPath: /run/p2pimg}
+        {{- range $name, $path := $folders }}
+        - {name: {{ $name }}, mountPath: {{ quote $path }}}
+        {{- end }}
+  containers:
+    - name: p2pimg
+      {{- include "p2pimg.containerBasics" $ | nindent 6 }}
+      resources: {{- toYaml (ternary $v.resources $v.coordinators.resources $isNode) | nindent 8 }}
+      args: [serve]
+      env:
+        {{- include "p2pimg.nodeEnv" $ | nindent 8 }}
+        {{- range $name, $value := mergeOverwrite (include "p2pimg.options" . | fromYaml) $v.options }}
+        - name: P2PIMG_{{ $name | upper | replace "-" "_" }}
+          value: {{ include "p2pimg.text" $value | replace "$" "$$" | quote }}
+        {{- end }}
+        {{- with $v.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
+      ports:
+        - {name: peer, containerPort: {{ $ports.peer }}}
+        - {name: swarm, containerPort: {{ add1 $ports.peer }}}
+        {{- if include "p2pimg.exposesMetrics" $ }}
+        - {name: metrics, containerPort: {{ $ports.metrics }}}
+        {{- end }}
+        {{- if and $isNode $v.publicListener.enabled }}
+        - {name: public, containerPort: {{ $ports.public }}}
+        {{- end }}
+      startupProbe:
+        httpGet: {host: 127.0.0.1, port: {{ $ports.mirror }}, path: /readyz}
+        periodSeconds: 1
+        timeoutSeconds: 3
+        failureThreshold: 180
+      readinessProbe:
+        httpGet: {host: 127.0.0.1, port: {{ $ports.mirror }}, path: /readyz}
+        periodSeconds: 5
+        timeoutSeconds: 3
+      # containerd never falls back from a mirror that hangs, and a hung daemon can't drain.
+      livenessProbe:
+        httpGet: {host: 127.0.0.1, port: {{ $ports.mirror }}, path: /healthz}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: 3
+        terminationGracePeriodSeconds: 2
+      volumeMounts:
+        - {name: data, mountPath: /var/lib/p2pimg}
+        - {name: tmp, mountPath: /tmp}
+        - {name: prepared, mountPath: /run/p2pimg, readOnly: true}
+        - {name: prepared, mountPath: /etc/resolv.conf, subPath: resolv.conf, readOnly: true}
+        {{- if $v.clusterKey.existingSecret }}
+        - {name: key, mountPath: /etc/p2pimg/secret, readOnly: true}
+        {{- end }}
+        {{- if and $isNode $v.startupTaint.key }}
+        - {name: api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+        {{- end }}
+        {{- if $pullSecret }}
+        - {name: pull-secret, mountPath: /etc/p2pimg/pull-secret, readOnly: true}
+        {{- end }}
+        {{- range $name, $volume := $paths }}
+        - {name: {{ $name }}, mountPath: {{ quote $volume.path }}, readOnly: true}
+        {{- end }}
+        {{- with $folders.hosts }}
+        - {name: hosts, mountPath: {{ quote . }}, readOnly: true}
+        {{- end }}
+        {{- with $v.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    {{- if $isNode }}
+    - {name: data, hostPath: {path: {{ quote $v.dataDir }}, type: DirectoryOrCreate}}
+    {{- else }}
+    - {name: data, emptyDir: {}}
+    {{- end }}
+    - {name: tmp, emptyDir: {}}
+    - {name: prepared, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+    - {name: plan, configMap: {name: {{ include "p2pimg.name" $ }}}}
+    - {name: key, secret: {secretName: {{ include "p2pimg.secret" $ | quote }}, defaultMode: 256}}
+    - {name: node-resolv-conf, hostPath: {path: /etc/resolv.conf}}
+    - name: api
+      projected:
+        sources:
+          - serviceAccountToken: {path: token, expirationSeconds: 3600}
+          - configMap: {name: kube-root-ca.crt}
+    {{- with $pullSecret }}
+    - {name: pull-secret, secret: {secretName: {{ quote . }}, defaultMode: 256}}
+    {{- end }}
+    {{- range $name, $volume := $paths }}
+    - {name: {{ $name }}, hostPath: {{ toJson $volume }}}
+    {{- end }}
+    {{- range $name, $path := $folders }}
+    - {name: {{ $name }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}
+    {{- end }}
+    {{- with $v.extraVolumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- $byLabel := .Values.bypass.nodePools }}
+{{- range .Values.keepWarm.images }}{{ $byLabel = or $byLabel .nodeLabels }}{{ end }}
+{{- if and $byLabel (not .Values.readNodeLabels) }}
+{{- fail "bypass.nodePools and keepWarm's nodeLabels need readNodeLabels: true" }}
+{{- end }}
+{{- if and .Values.strict .Values.crio.containersDir }}
+{{- fail "strict works only with containerd: unset it, or crio.containersDir" }}
+{{- end }}
+{{- range $option, $value := dict "listen" "ports.mirror" "peer-listen" "ports.peer" "data-dir" "dataDir" "drain-timeout" "drainSeconds" }}
+{{- if hasKey $.Values.options $option }}{{ fail (printf "set %s instead of options.%s" $value $option) }}{{ end }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "p2pimg.metadata" (list . "" "node") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "p2pimg.selector" (list . "node") | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    # No surge: the new pod needs the old one's ports and cache.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ toJson .Values.maxUnavailable }}}
+  template:
+    {{- include "p2pimg.pod" (list . "node") | nindent 4 }}
+      {{- include "p2pimg.placement" . | nindent 6 }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "p2pimg.metadata" (list . "" "node") | nindent 2 }}
+data:
+  node.json: | {{- include "p2pimg.plan" (list . "node") | nindent 4 }}
+  {{- if .Values.coordinators.replicas }}
+  coordinator.json: | {{- include "p2pimg.plan" (list . "coordinator") | nindent 4 }}
+  {{- end }}
+{{- if not .Values.clusterKey.existingSecret }}
+---
+# The first pod fills this in. No manifest holds the key, so applying one again can't change it.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "p2pimg.metadata" (list . "-key" "node") | nindent 2 }}
+type: Opaque
+{{- end }}
+{{- if .Values.priorityQuota }}
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  {{- include "p2pimg.metadata" (list . "" "node") | nindent 2 }}
+spec:
+  hard: {pods: "100000"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [{{ quote .Values.priorityClassName }}]}
+{{- end }}

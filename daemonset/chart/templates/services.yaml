@@ -1,0 +1,29 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "p2pimg.metadata" (list . "" "node") | nindent 2 }}
+  {{- with .Values.peerService.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  clusterIP: None
+  # Nodes that start together must see each other before any of them goes to a registry.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "p2pimg.selector" (list . (empty .Values.coordinators.replicas | ternary "node" "coordinator")) | nindent 4 }}
+  ports:
+    - {name: peer, port: {{ include "p2pimg.peerPort" . }}, targetPort: peer}
+{{- if .Values.publicListener.enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "p2pimg.metadata" (list . "-public" "node") | nindent 2 }}
+  annotations: {{ toJson .Values.publicListener.service.annotations }}
+spec:
+  type: {{ .Values.publicListener.service.type }}
+  selector:
+    {{- include "p2pimg.selector" (list . "node") | nindent 4 }}
+  ports:
+    - {name: public, port: {{ .Values.ports.public }}, targetPort: public}
+{{- end }}

@@ -1,0 +1,139 @@
+"""What the chart renders. test_real_cluster.py runs it."""
+
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+import yaml
+
+from p2pimg import __version__, config
+from p2pimg.runtime.node_setup import Plan
+from tests.lab.host import LOOPBACK
+from tests.lab.needs import CHECKOUT, need_program
+
+pytestmark = pytest.mark.real
+
+FOLDER = CHECKOUT / "daemonset"
+EXAMPLES = sorted((FOLDER / "examples").glob("*.yaml"))
+EVERYTHING = {
+    "clusterKey": {"existingSecret": "mine"},
+    "coordinators": {"replicas": 3},
+    "dockerConfigSecret": "logins",
+    "keepWarm": {
+        "images": [{"image": "a:1", "nodeLabels": {"x": "1", "y": "2"}}, {"image": "b"}],
+        "unpack": True,
+    },
+    "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"team": "gpu"}},
+    "options": {
+        "upload-limit": 250_000_000,
+        "prefetch": False,
+        "upstream": ["a.test=http://b", "c.test=http://d"],
+    },
+    "publicListener": {"enabled": True},
+    "startupTaint": {"key": "wait"},
+}
+
+
+def template(values, check=True):
+    need_program("helm")
+    values = {"image": {"repository": "registry.test/p2pimg"}} | values
+    command = ["helm", "template", "mirror", FOLDER / "chart", "--namespace=tools", "--values=-"]
+    return LOOPBACK.run(*command, input=json.dumps(values), check=check)
+
+
+def render(values):
+    objects = filter(None, yaml.safe_load_all(template(values).stdout))
+    return {(item["kind"], item["metadata"]["name"].removeprefix("mirror-p2pimg")): item for item in objects}
+
+
+def pod(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def settings(workload):
+    (daemon,) = pod(workload)["containers"]
+    environ = {variable["name"]: variable.get("value", "fd00::1") for variable in daemon["env"]}
+    del environ["P2PIMG_CONFIG"]
+    assert {name.removeprefix("P2PIMG_").lower() for name in environ} <= set(config.OPTIONS)
+    return config.load(environ=environ)
+
+
+def test_the_plain_manifests_agree_with_the_chart():
+    need_program("helm", "kubectl")
+    committed = (FOLDER / "p2pimg.yaml").read_text()
+    rendered = LOOPBACK.run(FOLDER / "render").stdout
+    hint = "run: daemonset/render > daemonset/p2pimg.yaml"
+    assert list(yaml.safe_load_all(committed)) == list(yaml.safe_load_all(rendered)), hint
+    images = re.findall(r"image: (\S+)", LOOPBACK.run("kubectl", "kustomize", FOLDER).stdout)
+    assert images == [f"registry.example.com/p2pimg:{__version__}"] * 2
+
+
+def test_rendering_is_repeatable_and_holds_no_key():
+    assert template({}).stdout == template({}).stdout
+    assert not {"data", "stringData"} & set(render({})["Secret", "-key"])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{}, EVERYTHING, *(yaml.safe_load(path.read_text()) for path in EXAMPLES)],
+    ids=["defaults", "everything", *(path.stem for path in EXAMPLES)],
+)
+def test_the_program_accepts_what_the_chart_gives_it(values):
+    objects = render(values)
+    assert str(settings(objects["DaemonSet", ""]).listen) == "127.0.0.1:5050"
+    for text in objects["ConfigMap", ""]["data"].values():
+        plan = msgspec.json.decode(text, type=Plan)
+        assert {name.replace("-", "_") for name in plan.listeners} <= set(config.OPTIONS)
+    for workload in (
+        item for (kind, _), item in objects.items() if kind in ("DaemonSet", "Deployment", "Job")
+    ):
+        volumes = {volume["name"] for volume in pod(workload).get("volumes", [])}
+        for container in pod(workload).get("initContainers", []) + pod(workload)["containers"]:
+            assert {mount["name"] for mount in container.get("volumeMounts", [])} <= volumes
+            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+
+
+def test_values_reach_the_daemon():
+    objects = render(EVERYTHING)
+    node, coordinator = settings(objects["DaemonSet", ""]), settings(objects["Deployment", "-coordinator"])
+    assert node.keep_warm == ("a:1;x=1;y=2", "b")
+    assert (node.upload_limit, node.prefetch, node.startup_taint) == (250_000_000, False, "wait")
+    assert list(node.upstream) == ["a.test", "c.test"]
+    assert node.cluster_key_file == Path("/etc/p2pimg/secret/key")
+    assert node.peers == coordinator.peers
+    assert str(node.peers[0]) == f"mirror-p2pimg.tools.svc.cluster.local:{coordinator.peer_address.port}"
+    assert objects["Service", ""]["spec"]["selector"]["app.kubernetes.io/component"] == "coordinator"
+    assert ("Secret", "-key") not in objects
+
+
+def test_by_default_the_daemon_has_no_token_no_socket_and_writes_only_its_cache():
+    objects = render({})
+    spec = pod(objects["DaemonSet", ""])
+    mounts = {mount["name"]: mount.get("readOnly") for mount in spec["containers"][0]["volumeMounts"]}
+    assert [name for name, read_only in mounts.items() if not read_only] == ["data", "tmp"]
+    assert not {"api", "containerd-socket"} & set(mounts)
+    assert spec["automountServiceAccountToken"] is False
+    assert objects["ClusterRole", "-tools"]["rules"][0]["verbs"] == ["get"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"image": {"repository": ""}}, "set image.repository"),
+        ({"image": {"repository": "a.test/p2pimg:1"}}, "repository"),
+        ({"stirct": True}, "stirct"),
+        ({"bypass": {"registries": ["https://docker.io"]}}, "registries"),
+        ({"bypass": {"nodePools": [{"a": "b"}]}, "readNodeLabels": False}, "readNodeLabels"),
+        ({"options": {"listen": ":80"}}, "ports.mirror"),
+    ],
+)
+def test_mistakes_in_values_are_named(values, cause):
+    result = template(values, check=False)
+    assert result.returncode
+    assert cause in result.stderr
+
+
+def test_the_systemd_units_configuration_loads():
+    assert config.load({"config": [str(FOLDER / "systemd/config.toml")]}, {}).peers
