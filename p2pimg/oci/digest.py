@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import re
+from typing import Protocol
 
 from p2pimg.oci.errors import Invalid, quote
 
 _FORM = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
+
+
+class Hasher(Protocol):
+    def update(self, data: bytes | memoryview, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
 
 
 class Digest(str):
@@ -36,7 +43,7 @@ class Digest(str):
     def hex(self) -> str:
         return self[7:]
 
-    def hasher(self) -> hashlib._Hash:
+    def hasher(self) -> Hasher:
         return hashlib.new(self.algorithm)
 
     def matches(self, data: bytes) -> bool:
