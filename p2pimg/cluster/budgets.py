@@ -1,0 +1,165 @@
+"""Runs the budget rules for the registries that this node coordinates."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from p2pimg.cluster.budget import Acquire, Budget, LetGo, Limits, Park, Report, Standing, Turn
+from p2pimg.cluster.coordinators import Coordinators
+from p2pimg.cluster.wire import Unreachable
+from p2pimg.oci.errors import Error, Unavailable
+
+LONG_POLL = 600.0
+IDLE_FOR = 15.0  # an idle connection is worth keeping this long, since NAT gateways hold closed ports
+_REPORTS_RETURN = 2.5  # after a restart, every holder has reported within this time
+_MAX_REGISTRIES = 1024
+
+
+def route_of(registry: str) -> str:
+    return f"budget/{registry}"
+
+
+class _Desk:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.turns: dict[str, asyncio.Future[Turn]] = {}
+        self.parked: dict[str, asyncio.Future[None]] = {}
+        self.taking_over: asyncio.Task[None] | None = None
+        self.used = time.monotonic()
+        self.due = False
+
+
+class Budgets:
+    def __init__(self, coordinators: Coordinators, limits: Callable[[str], Limits]) -> None:
+        self._coordinators, self._network, self._limits = coordinators, coordinators.network, limits
+        self._desks: dict[str, _Desk] = {}
+        self._started = time.monotonic()
+        self._active = asyncio.Event()
+        self._network.handlers.add(Acquire, self._acquire)
+        self._network.handlers.add(Park, self._park)
+        self._network.handlers.add(Report, self._report)
+        self._network.handlers.add(
+            LetGo, lambda call, _: self._desk(call.registry).budget.let_go(time.monotonic())
+        )
+
+    def standings(self) -> dict[str, Standing]:
+        """The budgets that this node owns."""
+        now = time.monotonic()
+        return {
+            name: desk.budget.standing(now) for name, desk in self._desks.items() if not self._owner(name)
+        }
+
+    async def run(self) -> None:
+        while True:
+            await self._active.wait()
+            for desk in self._desks.values():
+                self._decide(desk)
+            if not any(desk.budget.permits or desk.budget.waiting for desk in self._desks.values()):
+                self._active.clear()
+            await asyncio.sleep(0.05)
+
+    def _owner(self, registry: str) -> str | None:
+        """Another node, if it is the owner in this node's view."""
+        owner = self._coordinators.top(route_of(registry), 1)[0]
+        return None if owner in self._network.own else owner
+
+    async def _forward(self, call: Acquire | Park) -> Any:
+        """Views differ while coordinators come and go. Passing claims on keeps one budget all the same."""
+        owner = None if call.forwarded else self._owner(call.registry)
+        if owner is None:
+            raise Unreachable("this node is the owner")
+        return await self._network.ask(owner, msgspec.structs.replace(call, forwarded=True), LONG_POLL)
+
+    async def _acquire(self, call: Acquire, caller: str) -> Turn:
+        desk, id = self._desk(call.registry), call.claim.id
+        while True:
+            try:
+                turn: Turn = await self._forward(call)
+                return turn
+            except Unreachable:
+                pass
+            if not desk.taking_over:
+                desk.taking_over = asyncio.create_task(self._take_over(call.registry, desk))
+            await asyncio.shield(desk.taking_over)
+            if not desk.budget.ask(time.monotonic(), call):
+                raise Unavailable(f"too many requests are waiting for {call.registry}")
+            answer = desk.turns[id] = asyncio.Future[Turn]()
+            self._soon(desk)
+            try:
+                while not answer.done() and (call.forwarded or not self._owner(call.registry)):
+                    await asyncio.wait([answer], timeout=0.25)
+                if answer.done():
+                    return answer.result()
+            finally:
+                if desk.turns.get(id) is answer:
+                    del desk.turns[id]
+                    desk.budget.waiting.pop(id, None)
+
+    async def _take_over(self, registry: str, desk: _Desk) -> None:
+        """Learn of the permits that an earlier owner gave, before giving any."""
+        await self._coordinators.settled.wait()
+        answers = await self._coordinators.survey(
+            route_of(registry), Report(registry, forwarded=True), skip=0
+        )
+        now = time.monotonic()
+        others = [standing for member, standing in answers if member not in self._network.own]
+        for standing in others:
+            desk.budget.report(now, Report(registry, standing.permits))
+            if standing.paused_for:
+                desk.budget.pause(now, standing.paused_for)
+        if not others and self._coordinators.configured:
+            await asyncio.sleep(self._started + _REPORTS_RETURN - now)
+
+    async def _park(self, call: Park, caller: str) -> None:
+        try:
+            await self._forward(call)
+        except Error:
+            desk, id = self._desk(call.registry), call.claim.id
+            desk.budget.park(time.monotonic(), call.claim)
+            recall = desk.parked[id] = asyncio.get_running_loop().create_future()
+            self._soon(desk)
+            try:
+                await asyncio.wait([recall], timeout=IDLE_FOR)
+            finally:
+                if desk.parked.get(id) is recall:
+                    del desk.parked[id]
+
+    def _report(self, call: Report, caller: str) -> Standing:
+        desk, now = self._desk(call.registry), time.monotonic()
+        desk.budget.report(now, call)
+        self._soon(desk)
+        if not call.forwarded and (owner := self._owner(call.registry)):
+            self._network.tell(owner, msgspec.structs.replace(call, forwarded=True))
+        return desk.budget.standing(now)
+
+    def _soon(self, desk: _Desk) -> None:
+        self._active.set()
+        if not desk.due:
+            desk.due = True
+            asyncio.get_running_loop().call_soon(self._decide, desk)
+
+    def _decide(self, desk: _Desk) -> None:
+        desk.due = False
+        for id, turn in desk.budget.decide(time.monotonic()).items():
+            if (answer := desk.turns.get(id)) and not answer.done():
+                answer.set_result(turn)
+        for id, recall in desk.parked.items():
+            permit = desk.budget.permits.get(id)
+            if (not permit or permit.recalled) and not recall.done():
+                recall.set_result(None)
+
+    def _desk(self, registry: str) -> _Desk:
+        now = time.monotonic()
+        if registry not in self._desks:
+            if len(self._desks) >= _MAX_REGISTRIES:
+                idle = [name for name, desk in self._desks.items() if not (desk.budget.permits or desk.turns)]
+                if not idle:
+                    raise Unavailable(f"more than {_MAX_REGISTRIES} registries are in use")
+                del self._desks[min(idle, key=lambda name: self._desks[name].used)]
+            self._desks[registry] = _Desk(Budget(self._limits(registry), now, random.Random()))
+        self._desks[registry].used = now
+        return self._desks[registry]

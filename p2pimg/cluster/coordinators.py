@@ -1,0 +1,198 @@
+"""Finds the coordinators, and sends each call to the one that owns its route."""
+
+import asyncio
+import logging
+import random
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from p2pimg.cluster.network import Network
+from p2pimg.cluster.ranking import rank, slot_of
+from p2pimg.cluster.wire import Call, Unreachable
+from p2pimg.oci.address import Address
+from p2pimg.oci.errors import Error, Unavailable
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+
+COPIES = 3  # ranks that hear of everything, so that the next can stand in
+SURVEYED = 6  # ranks that are asked before anyone goes to the registry
+PROBED = 64  # up to this many members are dialled ahead of need, so that dead ones cost a pull nothing
+_MAX_MEMBERS = 16384
+_MAX_MET = 256
+
+
+class Introduce(Call[None]):
+    """I am one of my own --peers. A coordinator with an older list adds me, so that views converge."""
+
+    member: str
+
+
+class Coordinators:
+    def __init__(
+        self, network: Network, peers: Sequence[Address], wait: float, remembered: Sequence[str]
+    ) -> None:
+        self.network = network
+        self.members: list[str] = []
+        self.resolved = not peers
+        self.settled = asyncio.Event()  # the first round of dialling is over
+        self.on_resolved: Callable[[list[str]], None] = lambda members: None
+        self._peers, self._wait, self._remembered = peers, wait, list(remembered)
+        self._answers = {peer: [str(peer)] for peer in peers if peer.is_ip}
+        self._met: dict[str, float] = {}
+        self._introduced: dict[str, str] = {}
+        self._ranks: dict[int, list[str]] = {}
+        self._alone_since: float | None = None
+        self._jitter = random.random()
+        self._started = time.monotonic()
+        network.handlers.add(Introduce, self._on_introduce)
+        self._update()
+
+    @property
+    def configured(self) -> bool:
+        return bool(self._peers)
+
+    def live(self) -> list[str]:
+        """The members that have answered, this node included."""
+        return [member for member in self.members if self.network.boot_of(member)]
+
+    def top(self, route: str | int, count: int = COPIES) -> list[str]:
+        """The best ranks not known to be down. This node alone, if there is none."""
+        slot = route if isinstance(route, int) else slot_of(route)
+        if slot not in self._ranks:
+            self._ranks[slot] = rank(slot, self.members)[: 4 * PROBED]
+        found: dict[str, str] = {}  # by boot, since a dual-stack node is listed twice
+        for member in self._ranks[slot]:
+            if not self.network.is_down(member):
+                found.setdefault(self.network.boot_of(member) or member, member)
+                if len(found) == count:
+                    break
+        return list(found.values()) or [self.network.address]
+
+    async def ask(self, route: str, call: Call[R], timeout: float = 10) -> R:
+        """The owner's answer, or the next rank's while it is silent."""
+        for _ in range(PROBED):
+            await self._await_company()
+            owner, *spares = self.top(route)
+            for spare in spares:  # watched from now on, so that several frozen ranks cost one wait
+                if spare not in self.network.own:
+                    self.network.dial(spare).idle = 0
+            try:
+                return await self.network.ask(owner, call, timeout)
+            except Unreachable:
+                if not self.network.is_down(owner):
+                    if self.network.boot_of(owner):
+                        raise  # alive, but too slow: a second owner would do more harm than the wait
+                    await asyncio.sleep(0.02)
+        raise Unavailable("no coordinator answers")
+
+    def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False) -> None:
+        for member in self.top(route)[skip_owner:]:
+            self.network.tell(member, call)
+
+    async def survey(
+        self, route: str, call: Call[R], *, skip: int = 1, timeout: float = 1
+    ) -> list[tuple[str, R]]:
+        """What the next ranks say. Those that are slow to answer are left out."""
+
+        async def ask(member: str) -> list[tuple[str, R]]:
+            try:
+                return [(member, await self.network.ask(member, call, timeout))]
+            except Error:
+                return []
+
+        answers = await asyncio.gather(*map(ask, self.top(route, SURVEYED)[skip:]))
+        return [answer for some in answers for answer in some]
+
+    @property
+    def waiting_for_peers(self) -> bool:
+        """With no coordinator in reach, going alone at once would send every node to the registry."""
+        if not self._peers or any(not self.network.is_down(member) for member in self.members):
+            self._alone_since = None
+            return False
+        self._alone_since = self._alone_since or time.monotonic()
+        # A name that does not resolve yet is a cluster starting up. Addresses that refuse are likelier gone.
+        patience = self._wait * (0.25 if self.resolved else 1) * (1 + self._jitter / 6)
+        return time.monotonic() - self._alone_since < patience
+
+    async def _await_company(self) -> None:
+        await self.settled.wait()
+        while self.waiting_for_peers:  # noqa: ASYNC110 - it also ends by the clock
+            await asyncio.sleep(0.1)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for peer in self._peers:
+                if not peer.is_ip:
+                    tasks.create_task(self._follow(peer))
+            while True:
+                self._probe()
+                await asyncio.sleep(0.25 if self.settled.is_set() else 0.02)
+
+    async def _follow(self, peer: Address) -> None:
+        """A failed look-up keeps the last answer: an outage of DNS must not split the cluster."""
+        while True:
+            try:
+                async with asyncio.timeout(5):
+                    found = await asyncio.get_running_loop().getaddrinfo(*peer, type=socket.SOCK_STREAM)
+                answer = sorted({str(Address.of(str(entry[4][0]), peer.port)) for entry in found})
+            except (OSError, UnicodeError) as error:
+                answer = self._answers.get(peer, [])
+                if peer not in self._answers:
+                    log.warning("--peers does not resolve", extra={"peer": str(peer), "error": str(error)})
+            if self._answers.get(peer) != answer:
+                self._answers[peer] = answer
+                self._update()
+                self._probe()
+            await asyncio.sleep(random.uniform(4, 6) if len(self.live()) > 1 else random.uniform(0.5, 1))
+
+    def _update(self) -> None:
+        listed = {member for answer in self._answers.values() for member in answer}
+        if listed:
+            self.resolved = True
+            self.on_resolved(sorted(listed))
+        named = any(self._answers.get(peer) for peer in self._peers if not peer.is_ip)
+        if not named and any(not peer.is_ip for peer in self._peers):
+            listed |= set(self._remembered)
+        members = sorted(listed | set(self._met))[:_MAX_MEMBERS]
+        if members != self.members:
+            self.members, self._ranks = members, {}
+            self.network.keep = set(members) if len(members) <= PROBED else ()
+            for callback in self.network.on_change:
+                callback()
+
+    def _probe(self) -> None:
+        network, now = self.network, time.monotonic()
+        probed = self.members if len(self.members) <= PROBED else []
+        listed_as = next((member for member in self.members if member in network.own), None)
+        for member in probed:
+            if member in network.own:
+                continue
+            if boot := network.boot_of(member):
+                if member in self._met:
+                    self._met[member] = now
+                if listed_as and self._introduced.get(member) != boot:
+                    self._introduced[member] = boot
+                    network.tell(member, Introduce(listed_as))
+            elif member not in network.down or now - network.down[member][0] > 1:
+                network.dial(member)
+        self._introduced = {
+            member: self._introduced[member] for member in probed if member in self._introduced
+        }
+        for member in [member for member, seen in self._met.items() if now - seen > 60]:
+            del self._met[member]
+            self._update()
+        pending = len(self._answers) < len(set(self._peers)) or any(
+            network.is_dialling(member) and not network.is_down(member) for member in probed
+        )
+        if not pending or now - self._started > 2.5:
+            self.settled.set()
+
+    def _on_introduce(self, call: Introduce, caller: str) -> None:
+        member = str(Address.parse(call.member))
+        if member not in self.members and len(self._met) < _MAX_MET:
+            self._met[member] = time.monotonic()
+            self._update()

@@ -1,0 +1,132 @@
+"""A coordinator's rules for facts: tags, manifests, verdicts and where a digest was seen. No I/O.
+
+1. Of two versions of a fact, the one checked last wins. Ages travel, not times, so clocks may differ.
+2. When nothing fresh is known, one asker is elected to check with the registry, and the others wait.
+3. An election lasts ELECTION_TTL from its last renewal. When it ends without a fact, the next is elected.
+4. After two failed checks in a row, askers are told so, and those that have a stale fact use it.
+"""
+
+from collections import OrderedDict
+
+import msgspec
+
+from p2pimg.cluster.wire import Call
+
+ELECTION_TTL = 4.0
+FAILURE_MEMORY = 5.0
+MAX_BYTES = 32 << 20
+MAX_ELECTIONS = 65536
+_OVERHEAD = 256
+
+
+class Fact(msgspec.Struct, array_like=True):
+    key: str
+    value: bytes  # empty: purged
+    age: float = 0
+    lasting: bool = False  # true without a registry, and so never stale
+    stretch: float = 1  # how many times longer it stays fresh, because the registry's quota is low
+
+    def is_fresh(self, max_age: float, slack: float = 0) -> bool:
+        return bool(self.value) and (self.lasting or self.age <= max_age * self.stretch + slack)
+
+
+class Finding(msgspec.Struct, omit_defaults=True):
+    fact: Fact | None = None
+    fresh: bool = False
+    refusal: Fact | None = None
+    elected: bool = False
+    checker: str = ""
+    failing: bool = False
+
+
+class Lookup(Call[Finding]):
+    key: str
+    max_age: float
+    refusal_key: str = ""  # where the registry's "no" to this asker's login would be
+    refusal_age: float = 0
+    stand: bool = True  # the asker is willing to check
+    has_stale: bool = False
+    wait: bool = False
+
+
+class Checking(Call[None]):
+    key: str
+
+
+class Publish(Call[None]):
+    facts: list[Fact] = []
+    ends: str = ""  # the election that the caller gives up
+    failed: bool = False
+
+
+class Facts:
+    def __init__(self) -> None:
+        self._facts: OrderedDict[str, tuple[Fact, float]] = OrderedDict()  # with when it was checked
+        self._bytes = 0
+        self._elections: dict[str, tuple[str, float]] = {}  # checker, until
+        self._failures: dict[str, tuple[int, float]] = {}  # count, until
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+    def lookup(self, now: float, node: str, call: Lookup, since: float | None = None) -> Finding:
+        """`since` is when a waiter began to wait: what was checked after that is fresh enough for it."""
+        waited = 0 if since is None else now - since
+        fact, refusal = self._get(now, call.key), self._get(now, call.refusal_key)
+        if fact and fact.is_fresh(call.max_age, waited):
+            return Finding(fact, fresh=True)
+        if refusal and refusal.age <= call.refusal_age + waited:
+            return Finding(fact, refusal=refusal)
+        count, until = self._failures.get(call.key, (0, 0))
+        if count >= 2 and now < until and call.has_stale:
+            return Finding(fact, failing=True)
+        checker, until = self._elections.get(call.key, ("", 0))
+        if now < until:
+            return Finding(fact, checker=checker)
+        if call.stand:
+            self.checking(now, node, Checking(call.key))
+        return Finding(fact, elected=call.stand)
+
+    def checking(self, now: float, node: str, call: Checking) -> None:
+        checker, until = self._elections.get(call.key, (node, 0))
+        if (checker == node or now >= until) and (until or len(self._elections) < MAX_ELECTIONS):
+            self._elections[call.key] = node, now + ELECTION_TTL
+
+    def publish(self, now: float, node: str, call: Publish) -> list[str]:
+        """Gives the keys whose waiters should look again."""
+        for fact in call.facts:
+            self._put(now, fact)
+        if self._elections.get(call.ends, ("", 0))[0] == node:
+            del self._elections[call.ends]
+            count, _ = self._failures.pop(call.ends, (0, 0))
+            if call.failed and len(self._failures) < MAX_ELECTIONS:
+                self._failures[call.ends] = count + 1, now + FAILURE_MEMORY
+        return [call.ends, *(fact.key for fact in call.facts)]
+
+    def expire(self, now: float) -> list[str]:
+        """Gives the keys whose checker fell silent."""
+        self._failures = {key: entry for key, entry in self._failures.items() if now < entry[1]}
+        ended = [key for key, (_, until) in self._elections.items() if now >= until]
+        for key in ended:
+            del self._elections[key]
+        return ended
+
+    def _get(self, now: float, key: str) -> Fact | None:
+        if key not in self._facts:
+            return None
+        self._facts.move_to_end(key)
+        fact, when = self._facts[key]
+        return msgspec.structs.replace(fact, age=now - when)
+
+    def _put(self, now: float, fact: Fact) -> None:
+        when = now - max(0, fact.age)
+        if old := self._facts.get(fact.key):
+            if old[1] > when:
+                return
+            self._bytes -= len(fact.key) + len(old[0].value) + _OVERHEAD
+        self._facts[fact.key] = fact, when
+        self._facts.move_to_end(fact.key)
+        self._bytes += len(fact.key) + len(fact.value) + _OVERHEAD
+        while self._bytes > MAX_BYTES:
+            key, (oldest, _) = self._facts.popitem(last=False)
+            self._bytes -= len(key) + len(oldest.value) + _OVERHEAD

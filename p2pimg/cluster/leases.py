@@ -1,0 +1,255 @@
+"""A coordinator's rules for blobs. No I/O: the time comes in with each event.
+
+1. A blob has at most one live lease. It lasts LEASE_TTL from its last renewal.
+2. A node gets the lease only if no holder that it has not already given up on is known.
+3. A renewal for a blob with no live lease is adopted, so a reader outlives its coordinator.
+4. Neighbours come from the node's own zone. A zone with no copy has one gateway, which alone reaches out.
+5. All of it is soft: nodes announce again, and what is not renewed expires.
+"""
+
+from collections import OrderedDict
+from collections.abc import Container
+from dataclasses import dataclass, field
+from itertools import islice
+
+import msgspec
+
+from p2pimg.cluster.ranking import Rings
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.digest import Digest
+
+LEASE_TTL = 4.0
+GATEWAY_TTL = 6.0
+MEMBER_TTL = 900.0
+MAX_HOLDERS = 64  # per blob and zone, beside those that are pulling; more would only cost memory
+MAX_PULLERS = 16384
+MAX_ENTRIES = 500_000
+
+
+class Placement(msgspec.Struct, omit_defaults=True):
+    neighbours: list[str] = []
+    sources: list[str] = []  # to use besides: holders, or for a gateway, nodes of another zone
+    lease: int = 0  # the epoch, if the asker is now the reader
+    rate: float = 0  # bytes per second that the last reader reached
+    reader: str = ""
+    stocked: bool = False  # a holder is known
+    gateway: bool = False
+    pullers: int = 0
+
+
+class Join(Call[Placement]):
+    digest: Digest
+    zone: str = ""
+    can_read: bool = True
+    stalled: bool = False
+    avoid: list[str] = []  # dead, corrupt or without the blob, as far as the asker can tell
+
+
+class Renew(Call[bool]):
+    digest: Digest
+    epoch: int
+    zone: str = ""
+
+
+class Leave(Call[None]):
+    """Ends the lease, if the caller has it."""
+
+    digest: Digest
+    still_pulling: bool = False
+    rate: float = 0
+
+
+class Announce(Call[None]):
+    zone: str = ""
+    held: list[Digest] = []
+    dropped: list[Digest] = []
+    pulling: list[Digest] = []
+
+
+class Sighting(msgspec.Struct):
+    holders: list[str]
+    pullers: list[str]
+    reader: str
+
+
+class Locate(Call[Sighting]):
+    digest: Digest
+
+
+class CountCopies(Call[list[int]]):
+    """How many nodes other than the caller hold each."""
+
+    digests: list[Digest]
+
+
+@dataclass(slots=True)
+class _Zone:
+    holders: dict[str, float] = field(default_factory=dict)  # address: when it was last heard, oldest first
+    pullers: dict[str, float] = field(default_factory=dict)
+    rings: Rings | None = None  # built when someone first needs neighbours
+    gateway: str = ""
+    gateway_until: float = 0
+
+    def put(self, now: float, node: str, *, holds: bool) -> None:
+        if (
+            self.holders.pop(node, None) is None
+            and self.pullers.pop(node, None) is None
+            and self.rings is not None
+        ):
+            self.rings.add(node)
+        group, bound = (self.holders, MAX_HOLDERS) if holds else (self.pullers, MAX_PULLERS)
+        group[node] = now
+        if len(group) > bound:
+            self.drop(next(iter(group)))
+
+    def drop(self, node: str) -> None:
+        known = self.holders.pop(node, None) is not None or self.pullers.pop(node, None) is not None
+        if known and self.rings is not None:
+            self.rings.remove(node)
+        if self.gateway == node:
+            self.gateway = ""
+
+    def near(self, node: str, avoid: Container[str]) -> list[str]:
+        if self.rings is None:
+            self.rings = Rings([*self.holders, *self.pullers])
+        return self.rings.neighbours(node, avoid)
+
+    def some_holders(self, unwanted: Container[str], count: int) -> list[str]:
+        return list(islice((node for node in reversed(self.holders) if node not in unwanted), count))
+
+
+@dataclass(slots=True)
+class _Blob:
+    zones: dict[str, _Zone] = field(default_factory=dict)
+    reader: str = ""
+    reader_zone: str = ""
+    until: float = 0
+    epoch: int = 0
+    rate: float = 0
+
+    def zone(self, name: str) -> _Zone:
+        if name not in self.zones:
+            self.zones[name] = _Zone()
+        return self.zones[name]
+
+    def live_reader(self, now: float) -> str:
+        return self.reader if now < self.until else ""
+
+    def entries(self) -> int:
+        return 1 + sum(len(zone.holders) + len(zone.pullers) for zone in self.zones.values())
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._blobs: OrderedDict[Digest, _Blob] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._blobs)
+
+    def join(self, now: float, node: str, call: Join) -> Placement:
+        blob = self._blob(now, call.digest)
+        zone = blob.zone(call.zone)
+        zone.put(now, node, holds=False)
+        avoid = {*call.avoid, node}
+        placement = Placement(zone.near(node, avoid), pullers=len(zone.pullers))
+        reader = blob.live_reader(now)
+        local = zone.some_holders(avoid, 2)
+        stocked = next((other for other in blob.zones.values() if other.some_holders(avoid, 1)), None)
+        if call.can_read and not stocked and reader in ("", node):
+            blob.epoch += reader != node
+            blob.reader, blob.reader_zone, blob.until = node, call.zone, now + LEASE_TTL
+            placement.lease, placement.rate, reader = blob.epoch, blob.rate, node
+        placement.reader, placement.stocked = reader, stocked is not None
+        if local:
+            placement.sources = local if call.stalled else []
+        elif len(blob.zones) > 1 and (reader == node or not reader or blob.reader_zone != call.zone):
+            self._reach_out(now, node, blob, zone, stocked, avoid, placement)
+        return placement
+
+    def _reach_out(
+        self,
+        now: float,
+        node: str,
+        blob: _Blob,
+        zone: _Zone,
+        stocked: _Zone | None,
+        avoid: set[str],
+        to: Placement,
+    ) -> None:
+        if to.reader == node:  # a successor needs what its predecessor left in other zones
+            others = [other for other in blob.zones.values() if other is not zone] if blob.epoch > 1 else []
+            to.sources = [source for other in others[:3] for source in other.near(node, avoid)[:2]]
+        elif zone.gateway in avoid or not zone.gateway or now >= zone.gateway_until:
+            zone.gateway, zone.gateway_until, to.gateway = node, now + GATEWAY_TTL, True
+            if stocked:
+                to.sources = stocked.some_holders(avoid, 3)
+            elif to.reader:  # the reader's uplink is needed for its own zone, so it is the last resort
+                near = blob.zone(blob.reader_zone).near(node, avoid | {to.reader})
+                to.sources = near[:3] or [to.reader]
+
+    def renew(self, now: float, node: str, call: Renew) -> bool:
+        blob = self._blob(now, call.digest)
+        if blob.live_reader(now) not in ("", node):
+            return False
+        blob.zone(call.zone).put(now, node, holds=False)
+        blob.reader, blob.reader_zone, blob.until = node, call.zone, now + LEASE_TTL
+        blob.epoch = max(blob.epoch, call.epoch)
+        return True
+
+    def leave(self, now: float, node: str, call: Leave) -> None:
+        if blob := self._blobs.get(call.digest):
+            if blob.reader == node:
+                blob.reader, blob.rate = "", call.rate
+            if not call.still_pulling:
+                for zone in blob.zones.values():
+                    zone.drop(node)
+
+    def announce(self, now: float, node: str, call: Announce) -> None:
+        for digest in call.dropped:
+            for zone in self._blobs[digest].zones.values() if digest in self._blobs else ():
+                if node in zone.holders:
+                    zone.drop(node)
+        for digest in call.pulling:
+            self._blob(now, digest).zone(call.zone).put(now, node, holds=False)
+        for digest in call.held:
+            blob = self._blob(now, digest)
+            blob.zone(call.zone).put(now, node, holds=True)
+            if blob.reader == node:
+                blob.reader, blob.epoch, blob.rate = "", 0, 0
+
+    def locate(self, now: float, node: str, call: Locate) -> Sighting:
+        blob = self._blobs.get(call.digest) or _Blob()
+        zones = blob.zones.values()
+        holders = [holder for zone in zones for holder in zone.some_holders({node}, 8)]
+        pullers = [other for zone in zones for other in islice(reversed(zone.pullers), 4) if other != node]
+        return Sighting(holders[:16], pullers[:8], blob.live_reader(now))
+
+    def count_copies(self, now: float, node: str, call: CountCopies) -> list[int]:
+        blobs = (self._blobs.get(digest) or _Blob() for digest in call.digests)
+        return [sum(len(z.holders) - (node in z.holders) for z in blob.zones.values()) for blob in blobs]
+
+    def expire(self, now: float) -> None:
+        entries = 0
+        for digest, blob in reversed(list(self._blobs.items())):
+            for name, zone in list(blob.zones.items()):
+                for group in (zone.holders, zone.pullers):
+                    while group and now - group[oldest := next(iter(group))] > MEMBER_TTL:
+                        zone.drop(oldest)
+                if not zone.pullers:
+                    zone.rings = None
+                    if not zone.holders:
+                        del blob.zones[name]
+            entries += blob.entries()
+            if not blob.live_reader(now) and (not blob.zones or entries > MAX_ENTRIES):
+                del self._blobs[digest]
+
+    def _blob(self, now: float, digest: Digest) -> _Blob:
+        if digest in self._blobs:
+            self._blobs.move_to_end(digest)
+        else:
+            if len(self._blobs) >= MAX_ENTRIES // 2:
+                oldest = next((key for key, blob in self._blobs.items() if not blob.live_reader(now)), None)
+                if oldest:
+                    del self._blobs[oldest]
+            self._blobs[digest] = _Blob()
+        return self._blobs[digest]

@@ -1,0 +1,232 @@
+"""One connection to a peer, carrying many calls at once.
+
+A call on its own HTTP request would cost several times the CPU, and could not tell a frozen peer from one
+that is holding a long poll.
+"""
+
+import asyncio
+import inspect
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from p2pimg.cluster import wire
+from p2pimg.cluster.wire import Call, Frame, Hello, Unreachable
+from p2pimg.oci.errors import Error, Unavailable, quote
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+C = TypeVar("C", bound=Call[Any])
+Socket = aiohttp.ClientWebSocketResponse | web.WebSocketResponse
+
+TICK = 0.5
+SILENCE = 6  # ticks after a ping. Ticks, not seconds: a node that was stalled itself must not blame others
+_MAX_QUEUED = 32 << 20
+_BATCH = 1 << 20
+
+
+class Handlers:
+    """What this node does for each call. A handler gets the call and the caller's address."""
+
+    def __init__(self) -> None:
+        self._table: dict[str, tuple[type[Any], Callable[[Any, str], Any]]] = {}
+        self.add(wire.Ping, lambda call, caller: None)
+
+    def add(self, kind: type[C], handler: Callable[[C, str], Any]) -> None:
+        """The handler returns the answer, or a coroutine or future that gives it."""
+        self._table[kind.__name__] = kind, handler
+
+    def start(self, call: Call[Any], caller: str) -> Any:
+        return self._find(type(call).__name__)[1](call, caller)
+
+    def start_frame(self, frame: Frame, caller: str) -> Any:
+        kind, handler = self._find(frame.name)
+        return handler(wire.decode(frame.body, kind), caller)
+
+    def _find(self, name: str) -> tuple[type[Any], Callable[[Any, str], Any]]:
+        if name not in self._table:
+            raise wire.Unsupported(f"this release has no call {quote(name)}")
+        return self._table[name]
+
+
+class _Channel:
+    """Frames queued in one turn of the loop leave in one message."""
+
+    def __init__(self) -> None:
+        self._queue: list[Frame] = []
+        self._queued = 0
+        self._wake = asyncio.Event()
+
+    def _send(self, id: int, name: str, body: bytes | msgspec.Raw) -> None:
+        if self._queued <= _MAX_QUEUED:
+            self._queue.append(Frame(id, name, msgspec.Raw(body)))
+            self._queued += len(body) + 64
+        self._wake.set()
+
+    async def _pump(self, socket: Socket, receive: Callable[[Frame], None]) -> None:
+        reading = asyncio.create_task(self._read(socket, receive))
+        writing = asyncio.create_task(self._write(socket))
+        try:
+            await asyncio.wait((reading, writing), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            reading.cancel()
+            writing.cancel()
+            for result in await asyncio.gather(reading, writing, return_exceptions=True):
+                if isinstance(result, Exception):
+                    expected = isinstance(result, Error | OSError | aiohttp.ClientError)
+                    log.log(logging.DEBUG if expected else logging.ERROR, "link failed", exc_info=result)
+
+    async def _read(self, socket: Socket, receive: Callable[[Frame], None]) -> None:
+        while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+            for frame in wire.decode(message.data, list[Frame]):
+                receive(frame)
+
+    async def _write(self, socket: Socket) -> None:
+        while self._queued <= _MAX_QUEUED:
+            if not self._queue:
+                self._wake.clear()
+                await self._wake.wait()
+            count = size = 0
+            while count < len(self._queue) and size < _BATCH:
+                size += len(self._queue[count].body) + 64
+                count += 1
+            batch, self._queue = self._queue[:count], self._queue[count:]
+            self._queued -= size
+            await socket.send_bytes(wire.encode(batch))
+
+
+class Answerer(_Channel):
+    """The side that was dialled."""
+
+    def __init__(self, handlers: Handlers, caller: str) -> None:
+        super().__init__()
+        self._handlers, self._caller = handlers, caller
+        self._running: dict[asyncio.Future[Any], int] = {}
+        self._by_id: dict[int, asyncio.Future[Any]] = {}
+
+    async def run(self, socket: Socket) -> None:
+        try:
+            await self._pump(socket, self._receive)
+        finally:
+            for work in list(self._running):
+                work.cancel()
+
+    def _receive(self, frame: Frame) -> None:
+        if frame.name == wire.CANCEL:
+            if work := self._by_id.get(frame.id):
+                work.cancel()
+            return
+        try:
+            if len(self._running) >= wire.MAX_CALLS:
+                raise Unavailable(f"more than {wire.MAX_CALLS} calls are open on one link")
+            result = self._handlers.start_frame(frame, self._caller)
+        except Exception as error:
+            self._refuse(frame.id, error)
+            return
+        if inspect.isawaitable(result):
+            work = self._by_id[frame.id] = asyncio.ensure_future(result)
+            self._running[work] = frame.id
+            work.add_done_callback(self._finished)
+        elif frame.id:
+            self._send(frame.id, wire.OK, wire.encode(result))
+
+    def _finished(self, work: asyncio.Future[Any]) -> None:
+        id = self._running.pop(work)
+        self._by_id.pop(id, None)
+        if work.cancelled():
+            return
+        if error := work.exception():
+            self._refuse(id, error)
+        elif id:
+            self._send(id, wire.OK, wire.encode(work.result()))
+
+    def _refuse(self, id: int, error: BaseException) -> None:
+        if not isinstance(error, Error):
+            log.error("a peer's call failed", exc_info=error)
+            error = Unavailable("the peer failed; see its log")
+        if id:
+            self._send(id, type(error).__name__, wire.encode(str(error)))
+
+
+class Link(_Channel):
+    """The side that dials. Calls may be made at once; they leave when the connection is up."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self.address = address
+        self.hello: Hello | None = None
+        self.skew = 0.0  # the peer's clock less ours
+        self.idle = 0  # ticks since anything but a ping was sent
+        self.failure: str | None = None
+        self._waiting: dict[int, asyncio.Future[Frame]] = {}
+        self._last_id = 0
+        self._silent = 0
+        self._pinged = 0
+
+    async def run(
+        self, connect: Callable[[], Awaitable[tuple[Socket, Hello]]], up: Callable[[], None]
+    ) -> None:
+        socket, self.hello = await connect()
+        self.skew = self.hello.time - time.time()
+        self._silent = self._pinged = 0
+        try:
+            up()
+            await self._pump(socket, self._receive)
+        finally:
+            self.fail("the connection closed")
+            try:
+                async with asyncio.timeout(0.2):
+                    await socket.close()
+            except (TimeoutError, OSError, aiohttp.ClientError):
+                pass  # a frozen peer never answers the closing handshake
+
+    def fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(Unreachable(f"peer {self.address}: {self.failure}"))
+
+    def tick(self) -> bool:
+        """Call every TICK. False once the peer has stayed silent too long."""
+        self.idle = 0 if self._waiting else self.idle + 1
+        self._silent += 1
+        if self._pinged:
+            self._pinged += 1
+        elif self._silent >= (2 if self.idle < 4 else 20):
+            self._pinged = 1
+            self._send(-1, "Ping", wire.encode(wire.Ping()))
+        return self._pinged <= SILENCE
+
+    def tell(self, call: Call[Any]) -> None:
+        self.idle = 0
+        self._send(0, type(call).__name__, wire.encode(call))
+
+    async def ask(self, call: Call[R]) -> R:
+        if self.failure or len(self._waiting) >= wire.MAX_CALLS:
+            raise Unreachable(f"peer {self.address}: {self.failure or 'too many calls are open'}")
+        self.idle = 0
+        id = self._last_id = self._last_id + 1
+        answer = self._waiting[id] = asyncio.get_running_loop().create_future()
+        self._send(id, type(call).__name__, wire.encode(call))
+        try:
+            frame = await answer
+        except asyncio.CancelledError:
+            self._send(id, wire.CANCEL, wire.NOTHING)
+            raise
+        finally:
+            del self._waiting[id]
+        if frame.name != wire.OK:
+            raise wire.ERRORS.get(frame.name, Unavailable)(wire.decode(frame.body, str))
+        result: R = wire.decode(frame.body, wire.answer_type(type(call)))
+        return result
+
+    def _receive(self, frame: Frame) -> None:
+        self._silent = self._pinged = 0
+        if (answer := self._waiting.get(frame.id)) and not answer.done():
+            answer.set_result(frame)

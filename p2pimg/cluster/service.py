@@ -1,0 +1,89 @@
+"""The coordinator that every daemon runs: it feeds peers' calls and the time to the rules."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from p2pimg.cluster import facts, leases, roster
+from p2pimg.cluster.budget import Limits
+from p2pimg.cluster.budgets import Budgets
+from p2pimg.cluster.coordinators import Coordinators
+from p2pimg.cluster.facts import Finding, Lookup
+from p2pimg.cluster.wire import Call
+
+C = TypeVar("C", bound=Call[Any])
+
+LOOKUP_POLL = 15.0
+
+
+class Coordinator:
+    def __init__(
+        self,
+        coordinators: Coordinators,
+        limits: Callable[[str], Limits],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.leases, self.facts, self.roster = leases.Leases(), facts.Facts(), roster.Roster()
+        self.budgets = Budgets(coordinators, limits)
+        self._clock = clock
+        self._waiters: dict[str, dict[asyncio.Future[Finding], tuple[str, Lookup, float]]] = {}
+        handlers = coordinators.network.handlers
+
+        def rule(kind: type[C], apply: Callable[[float, str, C], object]) -> None:
+            handlers.add(kind, lambda call, caller: apply(clock(), caller, call))
+
+        rule(leases.Join, self.leases.join)
+        rule(leases.Renew, self.leases.renew)
+        rule(leases.Leave, self.leases.leave)
+        rule(leases.Announce, self.leases.announce)
+        rule(leases.Locate, self.leases.locate)
+        rule(leases.CountCopies, self.leases.count_copies)
+        rule(roster.Heartbeat, self.roster.heartbeat)
+        rule(roster.ListNodes, self.roster.list_nodes)
+        rule(facts.Checking, self.facts.checking)
+        rule(facts.Publish, lambda now, caller, call: self._wake(self.facts.publish(now, caller, call)))
+        rule(Lookup, self._lookup)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.budgets.run())
+            while True:
+                for _ in range(120):
+                    await asyncio.sleep(0.5)
+                    now = self._clock()
+                    self._wake(self.facts.expire(now))
+                    self._end_polls(now)
+                self.leases.expire(self._clock())
+
+    def _lookup(self, now: float, caller: str, call: Lookup) -> Finding | asyncio.Future[Finding]:
+        finding = self.facts.lookup(now, caller, call)
+        # A stale fact goes out at once the first time, so that the asker can fall back on it.
+        if not finding.checker or not (call.wait or (call.stand and not finding.fact)):
+            return finding
+        answer: asyncio.Future[Finding] = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(call.key, {})[answer] = caller, call, now
+        return answer
+
+    def _wake(self, keys: list[str]) -> None:
+        now = self._clock()
+        for key in keys:
+            for answer, (caller, call, since) in self._waiters.pop(key, {}).items():
+                if answer.done():
+                    continue
+                finding = self.facts.lookup(now, caller, call, since)
+                if finding.checker:
+                    self._waiters.setdefault(key, {})[answer] = caller, call, since
+                else:
+                    answer.set_result(finding)
+
+    def _end_polls(self, now: float) -> None:
+        for key, waiters in list(self._waiters.items()):
+            for answer, (_, _, since) in list(waiters.items()):
+                if now - since < LOOKUP_POLL:
+                    break
+                del waiters[answer]
+                if not answer.done():
+                    answer.set_result(Finding())
+            if not waiters:
+                del self._waiters[key]

@@ -1,0 +1,102 @@
+"""Version 1 of the peer protocol's framing: MessagePack, in WebSocket messages, over mutual TLS.
+
+After each side's Hello, a message is a list of frames. A call is named by its class, and its fields go by
+name. So a later release may add calls and optional fields, but never rename one.
+"""
+
+import functools
+from typing import Any, Generic, TypeVar, get_args
+
+import msgspec
+
+from p2pimg.oci import errors
+from p2pimg.oci.digest import Digest
+
+LINK_PATH = "/v1/link"
+MAX_MESSAGE = 8 << 20  # room for the largest manifest
+MAX_CALLS = 4096  # unanswered, per link
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class Call(msgspec.Struct, Generic[R], omit_defaults=True):
+    """A message to a peer. `R` is the type of its answer."""
+
+
+class Hello(msgspec.Struct):
+    address: str
+    boot: str  # new at each start
+    release: str
+    time: float
+    protocol: int = 1
+
+
+class Frame(msgspec.Struct, array_like=True):
+    """From the dialler, `name` is the call's, or CANCEL. Back to it, `name` is OK or the error's."""
+
+    id: int  # 0: no answer is wanted
+    name: str
+    body: msgspec.Raw
+
+
+OK = CANCEL = ""
+NOTHING = msgspec.Raw(b"\xc0")
+
+
+class Ping(Call[None]):
+    pass
+
+
+class Unreachable(errors.Unavailable):
+    """A peer did not answer."""
+
+
+class Unsupported(errors.Unavailable):
+    """A peer's release does not know this call."""
+
+
+ERRORS: dict[str, type[errors.Error]] = {
+    kind.__name__: kind
+    for kind in (
+        errors.Invalid,
+        errors.NotFound,
+        errors.Denied,
+        errors.Forbidden,
+        errors.Corrupt,
+        Unsupported,
+    )
+}
+
+
+def _build(kind: type, value: object) -> object:
+    if kind is Digest and isinstance(value, str):
+        return Digest(value)
+    raise TypeError(f"expected {kind.__name__}")
+
+
+def _flatten(value: object) -> str:
+    if isinstance(value, Digest):
+        return str(value)
+    raise TypeError(f"can't send a {type(value).__name__}")
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_flatten).encode
+
+
+@functools.cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_build)
+
+
+def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
+    try:
+        value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]  # mypy doubts that types hash
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise errors.Invalid(f"malformed peer message: {error}") from None
+    return value
+
+
+@functools.cache
+def answer_type(call: Any) -> Any:
+    return get_args(call.__orig_bases__[0])[0]
