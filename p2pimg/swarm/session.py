@@ -1,0 +1,217 @@
+"""The libtorrent session. Every call into it is asynchronous, and its answers come back as alerts."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Protocol
+
+import libtorrent as lt
+
+from p2pimg.oci.address import Address
+from p2pimg.oci.chunks import Chunk
+from p2pimg.oci.errors import Error
+from p2pimg.store.blob import Blob
+from p2pimg.swarm import settings
+from p2pimg.swarm.torrents import describe
+
+log = logging.getLogger(__name__)
+
+MAX_TORRENTS = 1024
+_POLL = 0.25
+
+
+class Watcher(Protocol):
+    def piece_arrived(self, index: int) -> None: ...
+
+    def chunk_arrived(self, index: int) -> None:
+        """All its pieces are in the file. BLAKE3 has not been checked."""
+
+    def piece_corrupt(self, index: int, sender: Address | None) -> None: ...
+
+    def disk_failed(self, index: int, reason: str) -> None: ...
+
+
+class Meter(Protocol):
+    def swarm_moved(self, sent: int, received: int, wasted: int) -> None: ...
+
+
+class Torrent:
+    def __init__(self, key: bytes, index: int, missing: int, watcher: Watcher) -> None:
+        self.key, self.index, self.watcher = key, index, watcher
+        self.missing = missing
+        self.dialled: set[Address] = set()
+        self.handle: Any = None
+        self.late: list[Address] = []  # to dial once there is a handle
+
+
+class Swarm:
+    def __init__(
+        self, listen: Address, meter: Meter, *, tls: bool, upload_limit: int, download_limit: int
+    ) -> None:
+        self.tls = tls
+        self.port = listen.port
+        self.torrents: dict[bytes, Torrent] = {}
+        self.silent_polls = 0  # how long libtorrent's thread has not answered
+        self.last_piece = 0.0
+        self.secret = b""
+        self.identity = "", ""  # certificate and private key, for TLS
+        self._listen, self._meter = listen, meter
+        self._settings = settings.initial(
+            listen, tls=tls, upload_limit=upload_limit, download_limit=download_limit
+        )
+        self._session: Any = None
+        self._totals = 0, 0, 0
+        self._polled = time.monotonic()
+        self._rate = 0.0
+        self._tuning = settings.for_rate(0)
+        self._handlers = {
+            lt.piece_finished_alert: self._on_piece,
+            lt.add_torrent_alert: self._on_added,
+            lt.session_stats_alert: self._on_stats,
+            lt.hash_failed_alert: self._on_corrupt,
+            lt.peer_ban_alert: self._on_corrupt,
+            lt.file_error_alert: self._on_disk_error,
+        }
+
+    def start(self) -> None:
+        """Blocks until the port is open."""
+        params = lt.session_params()
+        params.settings = self._settings
+        # With the other back ends, a piece may not be in the file yet when its alert arrives.
+        params.disk_io_constructor = "posix_disk_io_constructor"
+        self._session = lt.session(params)
+        everyone = lt.ip_filter()  # rate limits would otherwise spare private addresses, which is all we have
+        everyone.add_rule("0.0.0.0", "255.255.255.255", 1 << lt.session.global_peer_class_id)
+        everyone.add_rule("::", ":".join(["ffff"] * 8), 1 << lt.session.global_peer_class_id)
+        self._session.set_peer_class_filter(everyone)
+        listening = self._session.is_listening()
+        failures = [
+            alert for alert in self._session.pop_alerts() if isinstance(alert, lt.listen_failed_alert)
+        ]
+        in_use = [alert for alert in failures if "in use" in alert.error.message()]
+        if in_use or not listening:
+            reason = (in_use or failures)[0].error.message() if failures else "no such address here"
+            self._session = None
+            raise Error(
+                f"can't listen on {self._listen} for the swarm, the port after --peer-listen: {reason}"
+            )
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        theirs.setblocking(False)
+        await asyncio.to_thread(self._session.set_alert_fd, theirs.fileno())
+        loop.add_reader(ours.fileno(), self._drain, ours)
+        try:
+            while True:
+                self.silent_polls += 1
+                self._session.post_session_stats()
+                await asyncio.sleep(_POLL if self.torrents or self._rate > 1000 else 1)
+                self._drain(ours)
+        finally:
+            loop.remove_reader(ours.fileno())
+            self.torrents.clear()
+            await asyncio.to_thread(self._stop)
+            ours.close()
+            theirs.close()
+
+    def _stop(self) -> None:
+        self._session = None  # its destructor waits for libtorrent's thread
+
+    def add(
+        self, blob: Blob, chunk: Chunk, watcher: Watcher, *, seed: bool, dial: Iterable[Address]
+    ) -> Torrent | None:
+        """None if there are too many. Peers given here are dialled at once; later ones wait for a tick."""
+        if len(self.torrents) >= MAX_TORRENTS or not self._session:
+            return None
+        params = describe(blob, chunk, self.secret, self.identity[0] if self.tls else None)
+        pieces = len(chunk.pieces) // 20
+        params.have_pieces = [seed] * pieces
+        torrent = Torrent(params.ti.info_hashes().v1.to_bytes(), chunk.index, 0 if seed else pieces, watcher)
+        torrent.dialled.update(dial)
+        if self.tls:  # it can't dial before it has its certificate
+            params.flags |= lt.torrent_flags.paused
+            torrent.late += torrent.dialled
+        else:
+            params.peers = [tuple(address) for address in torrent.dialled]
+        self.torrents[torrent.key] = torrent
+        self._session.async_add_torrent(params)
+        return torrent
+
+    def dial(self, torrent: Torrent, address: Address) -> None:
+        if address not in torrent.dialled:
+            torrent.dialled.add(address)
+            if torrent.handle:
+                torrent.handle.connect_peer(tuple(address))
+            else:
+                torrent.late.append(address)
+
+    def remove(self, torrent: Torrent) -> None:
+        if self.torrents.get(torrent.key) is torrent:
+            del self.torrents[torrent.key]
+            if torrent.handle and torrent.handle.is_valid():
+                self._session.remove_torrent(torrent.handle)
+
+    def _drain(self, bell: socket.socket) -> None:
+        with suppress(BlockingIOError):  # the poll calls this too, in case a wake-up was lost
+            bell.recv(4096)
+        for alert in self._session.pop_alerts():
+            if handler := self._handlers.get(type(alert)):
+                handler(alert)
+
+    def _torrent_of(self, alert: Any) -> Torrent | None:
+        torrent = self.torrents.get(alert.handle.info_hash().to_bytes())
+        return torrent if torrent and torrent.handle == alert.handle else None
+
+    def _on_added(self, alert: Any) -> None:
+        if alert.error.value() or not alert.handle.is_valid():
+            return  # its chunk stalls, and is repaired over HTTP
+        torrent = self.torrents.get(alert.handle.info_hash().to_bytes())
+        if not torrent:
+            self._session.remove_torrent(alert.handle)
+            return
+        torrent.handle = alert.handle
+        if self.tls:
+            torrent.handle.set_ssl_certificate_buffer(*self.identity, "")
+        for address in torrent.late:
+            torrent.handle.connect_peer(tuple(address))
+        if self.tls:
+            torrent.handle.resume()
+
+    def _on_piece(self, alert: Any) -> None:
+        if (torrent := self._torrent_of(alert)) and torrent.missing:
+            self.last_piece = time.monotonic()
+            torrent.missing -= 1
+            torrent.watcher.piece_arrived(torrent.index)
+            if not torrent.missing:
+                torrent.watcher.chunk_arrived(torrent.index)
+
+    def _on_corrupt(self, alert: Any) -> None:
+        if torrent := self._torrent_of(alert):
+            sender = Address.of(*alert.endpoint) if isinstance(alert, lt.peer_ban_alert) else None
+            torrent.watcher.piece_corrupt(torrent.index, sender)
+
+    def _on_disk_error(self, alert: Any) -> None:
+        if torrent := self._torrent_of(alert):
+            torrent.watcher.disk_failed(torrent.index, alert.error.message())
+
+    def _on_stats(self, alert: Any) -> None:
+        self.silent_polls = 0
+        values, now = alert.values, time.monotonic()
+        totals = (
+            values["net.sent_payload_bytes"],
+            values["net.recv_payload_bytes"],
+            values["net.recv_redundant_bytes"],
+        )
+        sent, received, wasted = (new - old for new, old in zip(totals, self._totals, strict=True))
+        self._meter.swarm_moved(sent, received, wasted)
+        if max(sent, received) or not self.torrents:
+            self._rate = max(max(sent, received) / max(now - self._polled, _POLL), self._rate * 0.8)
+        self._totals, self._polled = totals, now
+        if (sent or received) and (tuning := settings.for_rate(self._rate)) != self._tuning:
+            self._tuning = tuning
+            self._session.apply_settings(tuning)

@@ -1,0 +1,67 @@
+"""libtorrent's settings, tuned for many short torrents between a few known peers."""
+
+import libtorrent as lt
+
+from p2pimg.oci.address import Address
+
+_BLOCK = 16 << 10
+_QUEUE_SECONDS = 0.03
+
+# libtorrent's defaults contact the internet, so these must be given at construction.
+OFFLINE = {
+    "enable_dht": False,
+    "enable_lsd": False,
+    "enable_upnp": False,
+    "enable_natpmp": False,
+    "dht_bootstrap_nodes": "",
+    "webtorrent_stun_server": "",
+}
+
+
+def for_rate(rate: float) -> dict[str, int]:
+    """Short queues keep a slow link's pieces moving hop to hop; a fast link starves without long ones."""
+    blocks = min(max(1 << int(rate * _QUEUE_SECONDS / _BLOCK).bit_length(), 4), 1024)
+    return {
+        "max_out_request_queue": blocks,
+        "send_buffer_watermark": max(blocks * _BLOCK // 4, 128 << 10),
+        "send_buffer_low_watermark": max(blocks * _BLOCK // 4, 32 << 10),
+        "send_not_sent_low_watermark": max(blocks * _BLOCK // 8, 16 << 10),
+    }
+
+
+def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: int) -> dict[str, object]:
+    hosts = ["0.0.0.0", "::"] if listen.host in ("", "::") else [listen.host]
+    alerts = lt.alert_category
+    return {
+        **OFFLINE,
+        **for_rate(0),
+        "listen_interfaces": ",".join(f"{Address(host, listen.port)}{'s' if tls else ''}" for host in hosts),
+        "max_retry_port_bind": 0,
+        "listen_system_port_fallback": False,
+        "enable_ip_notifier": False,
+        "enable_incoming_utp": False,
+        "enable_outgoing_utp": False,
+        "out_enc_policy": int(lt.enc_policy.disabled),
+        "in_enc_policy": int(lt.enc_policy.disabled),
+        "alert_mask": alerts.error | alerts.status | alerts.piece_progress | alerts.peer,
+        "alert_queue_size": 20_000,
+        "upload_rate_limit": min(upload_limit, 2**31 - 1),
+        "download_rate_limit": min(download_limit, 2**31 - 1),
+        "allow_multiple_connections_per_ip": True,
+        "connections_limit": 4000,
+        "listen_queue_size": 512,
+        "unchoke_slots_limit": -1,
+        "tick_interval": 100,
+        "whole_pieces_threshold": 0,
+        "initial_picker_threshold": 0,
+        "request_queue_time": 1,
+        "allowed_fast_set_size": 0,
+        "close_redundant_connections": False,
+        "smooth_connects": False,
+        "connection_speed": 500,
+        # A peer that refused has no torrent yet, and dials us when it has. A retry would only race that.
+        "min_reconnect_time": 30,
+        "peer_connect_timeout": 5,
+        "handshake_timeout": 5,
+        "stop_tracker_timeout": 0,
+    }
