@@ -1,0 +1,140 @@
+"""Keeps the coordinators' soft state true: what this node holds and knows, and that it is alive."""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from p2pimg.cluster import roster
+from p2pimg.cluster.facts import Publish
+from p2pimg.cluster.leases import MEMBER_TTL, Announce, CountCopies
+from p2pimg.cluster.ranking import SLOTS, slot_of
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Error
+from p2pimg.pull.knowledge import Knowledge
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.shares import Shares
+from p2pimg.pull.tasks import Bell
+
+PLENTY = 3  # other copies, above which ours may go first
+_BATCH = 500
+_PREPARED_AT_ONCE = 2000
+
+
+class Announcer:
+    def __init__(self, parts: Parts, knowledge: Knowledge, shares: Shares, node: roster.Node) -> None:
+        self.cluster_size = 1
+        self.announced = asyncio.Event()
+        self._parts, self._knowledge, self._shares, self._node = parts, knowledge, shares, node
+        self._coordinators, self._network = parts.coordinators, parts.network
+        self._told: dict[int, dict[str, str | None]] = {}  # slot: member: the boot that heard it
+        self._view_changed = Bell()
+        self._changes = 0
+        parts.network.on_change.append(self._on_view_change)
+        parts.cache.on_change = self._on_cache_change
+        parts.cache.plentiful = self._plentiful
+
+    async def run(self) -> None:
+        await self._coordinators.settled.wait()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._beat())
+            refresh = 0.0
+            while True:
+                changes = self._changes
+                if time.monotonic() >= refresh:
+                    refresh = time.monotonic() + MEMBER_TTL * random.uniform(0.25, 0.4)
+                    self._told.clear()
+                await self._announce()
+                self.announced.set()
+                if changes == self._changes:
+                    await self._view_changed.wait(refresh - time.monotonic())
+                await asyncio.sleep(0.1 if len(self._coordinators.members) <= 64 else 2)
+
+    def leave(self) -> None:
+        self._coordinators.tell(roster.ROUTE, roster.Heartbeat(self._node, leaving=True))
+
+    def _on_view_change(self) -> None:
+        self._changes += 1
+        self._view_changed.ring()
+
+    def _on_cache_change(self, digest: Digest, held: bool) -> None:
+        zone = self._parts.policy.zone
+        self._coordinators.tell(
+            digest, Announce(zone, held=[digest]) if held else Announce(zone, dropped=[digest])
+        )
+
+    async def _announce(self) -> None:
+        """Tells each slot's items to the ranks that have not heard them: new ones, and restarted ones."""
+        fresh: dict[int, list[str]] = {}
+        for slot in range(SLOTS):
+            top = {member: self._network.boot_of(member) for member in self._coordinators.top(slot)}
+            told = self._told.get(slot, {})
+            # A boot that is unknown now, or was then, is a link that was not open: no sign of a restart.
+            fresh[slot] = [
+                m for m, boot in top.items() if m not in told or (boot and told[m] and boot != told[m])
+            ]
+            self._told[slot] = {member: boot or told.get(member) for member, boot in top.items()}
+            if slot % 8 == 0:
+                await asyncio.sleep(0)
+        if not any(fresh.values()):
+            return
+        pulling = [digest for digest, share in self._shares.active.items() if not share.stock.complete]
+        held = [digest for digest, blob in self._parts.cache.blobs.items() if blob.finished]
+        keys: list[str] = [*pulling, *held, *self._knowledge.keys()]
+        for_member: defaultdict[str, list[str]] = defaultdict(list)
+        for count, key in enumerate(keys):
+            for member in fresh[slot_of(key)]:
+                for_member[member].append(key)
+            if count % _PREPARED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        await asyncio.gather(*(self._send(member, items) for member, items in for_member.items()))
+
+    async def _send(self, member: str, items: list[str]) -> None:
+        try:
+            for start in range(0, len(items), _BATCH):
+                batch = items[start : start + _BATCH]
+                digests = [item for item in batch if isinstance(item, Digest)]
+                held = [digest for digest in digests if self._parts.cache.finished(digest)]
+                pulling = [
+                    d for d in digests if d in self._shares.active and not self._parts.cache.finished(d)
+                ]
+                facts = [fact for key in batch if (fact := self._knowledge.get(key))]
+                self._network.tell(member, Announce(self._parts.policy.zone, held, [], pulling))
+                await self._network.ask(member, Publish(facts))
+                await asyncio.sleep(0)
+        except Error:
+            for told in self._told.values():
+                told.pop(member, None)
+
+    async def _beat(self) -> None:
+        heard_by, due = None, 0.0
+        while True:
+            owner = self._coordinators.top(roster.ROUTE, 1)[0]
+            view = owner, self._network.boot_of(owner), self._network.address
+            if view != heard_by or time.monotonic() >= due:
+                if self._node.address != self._network.address:
+                    self.leave()
+                    self._node.address = self._network.address
+                with suppress(Error):
+                    self.cluster_size = await self._network.ask(owner, roster.Heartbeat(self._node))
+                    heard_by, due = view, time.monotonic() + roster.HEARTBEAT * random.uniform(0.8, 1)
+                await asyncio.sleep(0.05)
+            else:
+                await self._view_changed.wait(due - time.monotonic())
+
+    async def _plentiful(self, digests: Sequence[Digest]) -> Collection[Digest]:
+        by_owner: defaultdict[str, list[Digest]] = defaultdict(list)
+        for digest in digests:
+            by_owner[self._coordinators.top(digest, 1)[0]].append(digest)
+
+        async def ask(owner: str, some: list[Digest]) -> list[tuple[Digest, int]]:
+            try:
+                return list(zip(some, await self._network.ask(owner, CountCopies(some), 1), strict=False))
+            except Error:
+                return []
+
+        answers = await asyncio.gather(*(ask(owner, some) for owner, some in by_owner.items()))
+        enough = min(PLENTY, max(1, self.cluster_size // 3))
+        return {digest for answer in answers for digest, copies in answer if copies >= enough}

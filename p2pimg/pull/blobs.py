@@ -1,0 +1,148 @@
+"""Gives a client a blob's bytes in order, each chunk verified, from wherever they can be had."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+
+from p2pimg.oci.chunks import Chunk, Layout
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Corrupt, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.manifest import Descriptor
+from p2pimg.pull.access import Access, Gate, blob_key
+from p2pimg.pull.origin import Origin
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.relay import relay
+from p2pimg.pull.shares import Shares
+from p2pimg.store.blob import Blob
+from p2pimg.store.content import ContentStore
+from p2pimg.store.files import Extent, NoRoom
+
+log = logging.getLogger(__name__)
+
+_RESTARTS = 4
+_GET_AS_PROOF = 2.0
+
+
+class Blobs:
+    def __init__(
+        self, parts: Parts, gate: Gate, origin: Origin, shares: Shares, content: ContentStore | None
+    ) -> None:
+        self._parts, self._gate, self._origin, self._shares, self._content = (
+            parts,
+            gate,
+            origin,
+            shares,
+            content,
+        )
+
+    async def admit(
+        self, access: Access, digest: Digest, likely_size: int | None = None
+    ) -> tuple[Descriptor, Access]:
+        """With `likely_size`, the caller wants the bytes, so the GET that fetches them can spare a HEAD."""
+        repository = access.repository
+        if self._content and not self._parts.cache.finished(digest):
+            await self._content.look_for(digest)
+
+        async def probe(login: Login) -> tuple[Descriptor, float]:
+            cold = not self._parts.cache.finished(digest) and digest not in self._shares.active
+            if likely_size is not None and cold:
+                share = await self._shares.pull(Access(repository, (login,)), digest, likely_size)
+                await asyncio.wait([share.first_answer], timeout=_GET_AS_PROOF)
+                answer = share.first_answer.result() if share.first_answer.done() else None
+                if answer and answer[0] == (repository, login):
+                    return Descriptor(digest, likely_size), answer[1]
+            head = await self._origin.ask("head_blob", repository, digest, login)
+            return head.descriptor, head.login_age
+
+        return await self._gate.admit(access, blob_key(repository, digest), probe)
+
+    async def hold(self, access: Access, blob: Descriptor) -> None:
+        """Returns when this node has the whole of an admitted blob. Raises NoRoom rather than relay it."""
+        for _ in range(_RESTARTS):
+            if held := self._parts.cache.finished(blob.digest):
+                with self._parts.cache.using(held):
+                    return
+            stock = (await self._shares.pull(access, blob.digest, blob.size)).stock
+            try:
+                await stock.wait_for(stock.layout.last)
+                return
+            except Corrupt:
+                continue
+        raise Unavailable(f"this node's disk keeps damaging {blob.digest}")
+
+    async def read(
+        self, access: Access, blob: Descriptor, start: int, stop: int
+    ) -> AsyncGenerator[Extent | bytes]:
+        """Of an admitted blob. An extent's file is open only until the next step."""
+        for _ in range(_RESTARTS):
+            try:
+                async with aclosing(self._from_cache(access, blob, start, stop)) as extents:
+                    async for extent in extents:
+                        start += extent.length
+                        yield extent
+                return
+            except Corrupt as error:
+                log.warning(
+                    "fetching a damaged blob again", extra={"digest": blob.digest, "error": str(error)}
+                )
+            except NoRoom as error:
+                log.warning(
+                    "passing a blob through uncached", extra={"digest": blob.digest, "error": str(error)}
+                )
+                break
+        async with aclosing(relay(self._parts, access, blob, start, stop)) as portions:
+            async for data in portions:
+                yield data
+
+    async def _from_cache(
+        self, access: Access, wanted: Descriptor, start: int, stop: int
+    ) -> AsyncGenerator[Extent]:
+        layout, cache = Layout.of(wanted.size), self._parts.cache
+        index = start // layout.chunk_size
+        find: Callable[[int], Awaitable[Chunk]]
+        if blob := cache.finished(wanted.digest):
+            if blob.size != wanted.size:
+                raise Unavailable(
+                    f"{wanted.digest} has {blob.size} bytes, and the registry says {wanted.size}"
+                )
+            find = _finder(blob)
+        else:
+            share = await self._shares.pull(access, wanted.digest, wanted.size)
+            find = share.stock.wait_for
+            await find(index)
+            blob = share.blob
+        assert blob
+        with cache.using(blob):
+            ahead = self._parts.tasks.spawn(self._open(blob, find, index))
+            try:
+                while start < stop:
+                    extent = await asyncio.shield(ahead)
+                    skip, end = start - layout.offset(index), min(stop, layout.offset(index + 1))
+                    index += 1
+                    if end < stop:  # the next chunk is verified while this one is sent
+                        ahead = self._parts.tasks.spawn(self._open(blob, find, index))
+                    with extent.file:
+                        yield Extent(extent.file, extent.offset + skip, end - start)
+                    start = end
+            finally:
+                ahead.cancel()
+                ahead.add_done_callback(lambda t: t.cancelled() or t.exception() or t.result().file.close())
+
+    async def _open(self, blob: Blob, find: Callable[[int], Awaitable[Chunk]], index: int) -> Extent:
+        try:
+            return await blob.open(await find(index))
+        except Corrupt as error:
+            if blob.borrowed and self._content:
+                await self._content.failed(blob)
+            else:
+                self._shares.damaged(blob, error)
+            raise
+
+
+def _finder(blob: Blob) -> Callable[[int], Awaitable[Chunk]]:
+    async def find(index: int) -> Chunk:
+        return (await blob.chunks())[index]
+
+    return find

@@ -1,0 +1,83 @@
+"""Holds a blob's lease while a reader works, and gives it up when another node would do better."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from p2pimg.cluster.leases import Placement, Renew
+from p2pimg.oci.digest import Digest
+from p2pimg.pull.neighbourhood import Neighbourhood
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.reader import Reader
+from p2pimg.pull.stock import Stock
+
+_SAMPLE = 0.25
+_SAMPLES = 8
+_RENEW_EVERY = 4  # samples
+_MAX_EPOCH = 6  # past this, handing over is evidently not helping
+
+
+class _Sample(NamedTuple):
+    time: float
+    read: int  # of this blob
+    node_read: int
+    node_sent: int
+
+
+class Lease:
+    def __init__(
+        self, parts: Parts, digest: Digest, placement: Placement, stock: Stock, around: Neighbourhood
+    ) -> None:
+        self.best_rate = placement.rate
+        self._parts, self._digest, self._stock, self._around = parts, digest, stock, around
+        self._renewal = Renew(digest, placement.lease, parts.policy.zone)
+        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES + 1)
+
+    async def keep(self, reader: Reader, leaving: Callable[[], bool]) -> str:
+        """Returns, with the reason, when the reader should stop."""
+        coordinators, traffic = self._parts.coordinators, self._parts.traffic
+        asking: asyncio.Task[bool] | None = None
+        ticks = 0
+        while True:
+            if ticks % _RENEW_EVERY == 0:
+                coordinators.tell(self._digest, self._renewal, skip_owner=True)
+                if not asking:
+                    owner = coordinators.top(self._digest, 1)[0]
+                    asking = self._parts.tasks.spawn(self._parts.network.ask(owner, self._renewal))
+            await asyncio.sleep(_SAMPLE)
+            ticks += 1
+            if asking and asking.done():
+                if not asking.exception() and not asking.result():
+                    return "another node has the lease"
+                asking = None
+            if not reader.streaming:
+                self._samples.clear()
+            sent = traffic.sent["swarm"] + traffic.sent["peer"]
+            self._samples.append(_Sample(time.monotonic(), reader.total, traffic.received["upstream"], sent))
+            if self._around.pullers() and leaving():
+                return "this node is stopping"
+            if reason := self._bottleneck(reader):
+                return reason
+
+    def _bottleneck(self, reader: Reader) -> str | None:
+        if len(self._samples) <= _SAMPLES:
+            return None
+        old, new = self._samples[0], self._samples[-1]
+        rate = (new.read - old.read) / (new.time - old.time)
+        self.best_rate = max(self.best_rate, rate)
+        pullers = [n for n in self._around.pullers() if n.heard]
+        remaining = reader.unread().bit_count() * self._stock.layout.chunk_size
+        if not pullers or self._renewal.epoch >= _MAX_EPOCH or remaining < max(2 * rate, 1):
+            return None
+        if rate < self.best_rate / 6:
+            return "its download has slowed"
+        backlog = (self._stock.scarce & ~self._around.held).bit_count()
+        if (
+            len(pullers) > 1
+            and backlog > 2
+            and new.node_sent - old.node_sent < (new.node_read - old.node_read) / 2
+        ):
+            return "its uplink can't keep up"
+        return None

@@ -1,0 +1,162 @@
+"""Tags and manifests: one HEAD per --tag-ttl, and one GET per digest, for the whole cluster."""
+
+import asyncio
+import io
+import logging
+import math
+from collections import OrderedDict
+from contextlib import suppress
+
+from p2pimg.cluster.facts import Fact, Publish
+from p2pimg.cluster.leases import Locate
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Corrupt, Denied, Error, NotFound, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.manifest import MAX_MANIFEST_BYTES, Descriptor, Manifest
+from p2pimg.pull.access import Access, Gate, item_fact, manifest_key, tag_key
+from p2pimg.pull.knowledge import Knowledge, Question
+from p2pimg.pull.origin import Origin
+from p2pimg.pull.parts import Parts
+
+log = logging.getLogger(__name__)
+
+_MEMORY = 8 << 20
+_HOLDERS_TRIED = 4
+
+
+class GetManifest(Call[bytes]):
+    digest: Digest
+
+
+class Manifests:
+    def __init__(self, parts: Parts, knowledge: Knowledge, gate: Gate, origin: Origin) -> None:
+        self._parts, self._knowledge, self._gate, self._origin = parts, knowledge, gate, origin
+        self._bodies: OrderedDict[Digest, bytes] = OrderedDict()
+        self._bytes = 0
+        parts.network.handlers.add(GetManifest, self._on_get)
+
+    async def resolve(self, access: Access, target: Digest | str) -> tuple[Descriptor, Access]:
+        repository = access.repository
+
+        async def probe(login: Login) -> tuple[Descriptor, float]:
+            answer = await self._origin.ask("head_manifest", repository, target, login)
+            digest = answer.descriptor.digest
+            if answer.manifest:
+                await self.keep(digest, answer.manifest.body)
+                key = _body_key(digest)
+                self._parts.coordinators.tell(key, Publish([Fact(key, answer.manifest.body)]))
+            if not isinstance(target, Digest):
+                await self._knowledge.publish(item_fact(manifest_key(repository, digest), answer.descriptor))
+            return answer.descriptor, answer.login_age
+
+        if isinstance(target, Digest):
+            return await self._gate.admit(access, manifest_key(repository, target), probe)
+        return await self._gate.admit(access, tag_key(repository, target), probe)
+
+    async def get(self, access: Access, target: Digest | str) -> Manifest:
+        descriptor, access = await self.resolve(access, target)
+        digest = descriptor.digest
+        body = await self.held(digest)
+        if body is None:
+            body = await self._fetch(access, digest)
+            await self.keep(digest, body)
+        elif not self._parts.cache.finished(digest):
+            await self.keep(digest, body)
+        key = manifest_key(access.repository, digest)
+        if not self._knowledge.get(key):  # reached by tag; the digest must work after a restart too
+            tag = self._knowledge.get(tag_key(access.repository, target))
+            self._knowledge.learn(item_fact(key, descriptor, lasting=bool(tag and tag.lasting)))
+        return Manifest(digest, descriptor.media_type, body)
+
+    async def held(self, digest: Digest) -> bytes | None:
+        """From this node's memory or disk, with no check of access."""
+        cache = self._parts.cache
+        blob = cache.finished(digest)
+        if digest in self._bodies:
+            self._bodies.move_to_end(digest)
+            if blob:
+                with cache.using(blob):  # marks it used
+                    pass
+            return self._bodies[digest]
+        if not blob or blob.size > MAX_MANIFEST_BYTES:
+            return None
+        parts: list[bytes] = []
+        try:
+            with cache.using(blob):
+                for _, chunk in sorted((await blob.chunks()).items()):
+                    await blob.check(chunk, lambda view: parts.append(bytes(view)))
+        except Corrupt:
+            self._parts.traffic.corrupt["disk"] += 1
+            await cache.remove(blob)
+            return None
+        self._remember(digest, body := b"".join(parts))
+        return body
+
+    async def keep(self, digest: Digest, body: bytes) -> None:
+        self._remember(digest, body)
+        source = io.BytesIO(body)
+
+        async def read(limit: int) -> bytes:
+            return source.read(limit)
+
+        try:
+            await self._parts.cache.put(digest, len(body), read)
+        except Error as error:
+            log.debug("a manifest is kept in memory only", extra={"digest": digest, "error": str(error)})
+
+    async def _fetch(self, access: Access, digest: Digest) -> bytes:
+        key = _body_key(digest)
+        error: Error = NotFound(f"no manifest {digest}")
+        for login in access.logins:
+
+            async def check(login: Login = login) -> Fact:
+                body = await self._from_holders(digest)
+                if body is None:
+                    answer = await self._origin.ask("get_manifest", access.repository, digest, login)
+                    assert answer.manifest
+                    body = answer.manifest.body
+                return Fact(key, body)
+
+            asker = f"{access.repository}/{self._gate.fingerprint(login)}"
+            try:
+                fact = await self._knowledge.need(
+                    Question(key, access.repository, math.inf, check, asker, keep=False)
+                )
+            except (Denied, NotFound) as refusal:
+                error = refusal
+                continue
+            if not await asyncio.to_thread(digest.matches, fact.value):
+                raise Unavailable(f"a peer sent a manifest that does not match {digest}")
+            return fact.value
+        raise error
+
+    async def _from_holders(self, digest: Digest) -> bytes | None:
+        if (body := await self.held(digest)) is not None:
+            return body
+        sightings = await self._parts.coordinators.survey(digest, Locate(digest), skip=0)
+        holders = dict.fromkeys(holder for _, sighting in sightings for holder in sighting.holders)
+        for holder in [holder for holder in holders if not self._parts.network.is_down(holder)][
+            :_HOLDERS_TRIED
+        ]:
+            with suppress(Error):
+                body = await self._parts.network.ask(holder, GetManifest(digest))
+                if await asyncio.to_thread(digest.matches, body):
+                    return body
+        return None
+
+    async def _on_get(self, call: GetManifest, caller: str) -> bytes:
+        if (body := await self.held(call.digest)) is None:
+            raise NotFound(f"no manifest {call.digest} here")
+        return body
+
+    def _remember(self, digest: Digest, body: bytes) -> None:
+        if digest not in self._bodies:
+            self._bodies[digest] = body
+            self._bytes += len(body) + 256
+            while self._bytes > _MEMORY:
+                self._bytes -= len(self._bodies.popitem(last=False)[1]) + 256
+
+
+def _body_key(digest: Digest) -> str:
+    return f"body/{digest}"

@@ -1,0 +1,80 @@
+"""This package's front door: tags, manifests, blobs and lists, for a client with a login."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from p2pimg.cluster.roster import Node
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Denied, NotFound, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.manifest import Descriptor, Manifest
+from p2pimg.oci.reference import Repository
+from p2pimg.pull.access import Access, Gate
+from p2pimg.pull.announcer import Announcer
+from p2pimg.pull.blobs import Blobs
+from p2pimg.pull.knowledge import Knowledge
+from p2pimg.pull.manifests import Manifests
+from p2pimg.pull.origin import Origin
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.prefetch import Prefetcher
+from p2pimg.pull.shares import Shares
+from p2pimg.store.content import ContentStore
+from p2pimg.store.files import Extent
+from p2pimg.upstream.client import Listing
+
+__all__ = ["Access", "Extent", "Puller"]
+
+_LIST_DEADLINE = 25
+
+
+class Puller:
+    def __init__(self, parts: Parts, node: Node, content: ContentStore | None) -> None:
+        self.parts, self.node = parts, node
+        self.knowledge = Knowledge(parts)
+        self.gate = Gate(parts, self.knowledge)
+        self.shares = Shares(parts)
+        origin = Origin(parts)
+        self.manifests = Manifests(parts, self.knowledge, self.gate, origin)
+        self.blobs = Blobs(parts, self.gate, origin, self.shares, content)
+        self.announcer = Announcer(parts, self.knowledge, self.shares, node)
+        self._prefetcher = Prefetcher(parts, self.blobs)
+
+    async def access(self, repository: Repository, login: Login, *, trusted: bool = True) -> Access:
+        return await self.gate.access(repository, login, trusted=trusted)
+
+    async def resolve(self, access: Access, target: Digest | str) -> Descriptor:
+        return (await self.manifests.resolve(access, target))[0]
+
+    async def manifest(self, access: Access, target: Digest | str) -> Manifest:
+        manifest = await self.manifests.get(access, target)
+        self._prefetcher.saw(access.repository, manifest)
+        return manifest
+
+    async def find_blob(self, access: Access, digest: Digest, *, to_read: bool) -> tuple[Descriptor, Access]:
+        size = self._prefetcher.likely_size(access.repository, digest) if to_read else None
+        return await self.blobs.admit(access, digest, size)
+
+    def read_blob(
+        self, access: Access, blob: Descriptor, start: int, stop: int
+    ) -> AsyncGenerator[Extent | bytes]:
+        """`access` and `blob` are those that `find_blob` gave."""
+        self._prefetcher.asked_for(access, blob.digest)
+        return self.blobs.read(access, blob, start, stop)
+
+    async def listing(self, access: Access, path_and_query: str) -> Listing:
+        """Passed through, within the budget, and never cached."""
+        repository, refusals = access.repository, []
+        self.parts.rules.check(repository.registry)
+        for login in access.logins:
+            try:
+                async with asyncio.timeout(_LIST_DEADLINE):
+                    return await self.parts.upstreams.get_list(
+                        repository, path_and_query, login, max_token_age=self.parts.policy.max_token_age
+                    )
+            except (Denied, NotFound) as error:
+                refusals.append(error)
+            except TimeoutError:
+                raise Unavailable(
+                    f"{repository.registry} has not answered within {_LIST_DEADLINE} s"
+                ) from None
+        raise refusals[0]

@@ -1,0 +1,243 @@
+"""Reads from the registry the chunks that no neighbour has, and checks the blob's digest.
+
+It makes one GET. If that will take long, it tries the last chunk on a second connection. Where that adds
+speed, the registry limits each connection, and the rest is read in parallel ranges.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from p2pimg.oci.chunks import Chunk, indexes, seal_of
+from p2pimg.oci.errors import Corrupt, Error, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.reference import Repository
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.stock import Stock, Void
+from p2pimg.pull.traffic import Inflow
+from p2pimg.store.blob import Blob
+from p2pimg.upstream.permits import Urgency
+
+log = logging.getLogger(__name__)
+
+RANGES = 4
+_SMALL = 16 << 20
+_SETTLE, _MEASURE = 0.5, 1.0
+_WORTH_TRYING = 6.0  # seconds still to go
+_RANGE_SECONDS = 2.0
+_HABIT_TTL = 600.0
+_MAX_HABITS = 256
+
+
+class Habits:
+    """What this node has found out about each registry's connections."""
+
+    def __init__(self) -> None:
+        self.streams = 0
+        self.trying = False
+        self._limited: dict[str, tuple[bool, float]] = {}
+
+    def limits_connections(self, registry: str) -> bool | None:
+        limited, until = self._limited.get(registry, (None, 0))
+        return limited if time.monotonic() < until else None
+
+    def note(self, registry: str, *, limited: bool) -> None:
+        if len(self._limited) >= _MAX_HABITS:
+            self._limited.clear()
+        self._limited[registry] = limited, time.monotonic() + _HABIT_TTL
+
+
+class Reader:
+    def __init__(
+        self,
+        parts: Parts,
+        habits: Habits,
+        blob: Blob,
+        stock: Stock,
+        source: tuple[Repository, Login],
+        elsewhere: Callable[[], int],
+        on_answer: Callable[[float], None],
+    ) -> None:
+        """`elsewhere` gives the chunks that the swarm will bring. `on_answer` gets the login's age."""
+        self._parts, self._habits, self._blob, self._stock = parts, habits, blob, stock
+        self._source, self._elsewhere, self._on_answer = source, elsewhere, on_answer
+        self._layout = stock.layout
+        self._inflows: list[Inflow] = []
+        self._closed_total = 0
+        self._claimed = 0  # by ranges with an end; the first GET claims only the chunk it is on
+        self._held_back: Chunk | None = None
+        self._range_length = 0  # in chunks, once reading in parallel
+
+    @property
+    def total(self) -> int:
+        return self._closed_total + sum(inflow.total for inflow in self._inflows)
+
+    @property
+    def streaming(self) -> bool:
+        return bool(self._inflows)
+
+    def unread(self) -> int:
+        held_back = 1 << self._layout.last if self._held_back else 0
+        return self._layout.all & ~(self._stock.have | self._claimed | held_back | self._elsewhere())
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                helpers = [tasks.create_task(self._verify()), tasks.create_task(self._widen())]
+                await self._read_all()
+                for helper in helpers:
+                    helper.cancel()
+        except* Error as errors:
+            raise errors.exceptions[0] from None
+
+    async def _read_all(self) -> None:
+        urgency = Urgency.SMALL if self._layout.size <= _SMALL else Urgency.BULK
+        while self._stock.have != self._layout.all:
+            if run := self._next_run():
+                await self._read(run, urgency, claim=bool(self._range_length))
+            else:
+                await self._stock.bell.wait(0.25)
+
+    def _next_run(self) -> range:
+        unread = self.unread()
+        if not unread:
+            return range(0)
+        first = next(indexes(unread))
+        length = next(indexes((unread >> first) + 1))  # the carry stops at the first gap
+        return range(first, first + min(length, self._range_length or length))
+
+    async def _read(self, run: range, urgency: Urgency, *, claim: bool) -> None:
+        layout, (repository, login) = self._layout, self._source
+        mine = ((1 << len(run)) - 1) << run.start if claim else 0
+        self._claimed |= mine
+        try:
+            async with self._parts.upstreams.open_blob(
+                repository,
+                self._blob.digest,
+                login,
+                start=layout.offset(run.start),
+                stop=layout.offset(run.stop) if run.stop < layout.count else None,
+                urgency=urgency,
+                max_token_age=self._parts.policy.max_token_age,
+            ) as stream:
+                if stream.size != layout.size:
+                    raise Unavailable(
+                        f"{repository} gives {stream.size} bytes for {self._blob.digest}, not {layout.size}"
+                    )
+                self._on_answer(stream.login_age)
+                inflow = Inflow(stream.read, self._parts.traffic, "upstream")
+                self._inflows.append(inflow)
+                self._habits.streams += 1
+                try:
+                    for index in run:
+                        if (
+                            not claim
+                            and index > run.start
+                            and (self._range_length or not self.unread() >> index & 1)
+                        ):
+                            return
+                        mine |= 1 << index
+                        self._claimed |= mine
+                        await self._cut(index, inflow)
+                    await stream.read()  # its end, so that the connection is kept
+                finally:
+                    self._habits.streams -= 1
+                    self._inflows.remove(inflow)
+                    self._closed_total += inflow.total
+        finally:
+            self._claimed &= ~mine
+
+    async def _cut(self, index: int, inflow: Inflow) -> None:
+        stock = self._stock
+
+        async def read(limit: int) -> bytes:
+            part = await inflow.read(limit)
+            stock.progressed = time.monotonic()
+            return part
+
+        try:
+            chunk = await self._blob.write(index, read, stock.chunks.get(index))
+        except Corrupt:
+            raise self._void(everywhere=not stock.seal) from None
+        if index == self._layout.last and index not in stock.chunks:
+            self._held_back = chunk
+            stock.bell.ring()
+        else:
+            await self._blob.note(chunk)
+            stock.add(chunk, scarce=True)
+
+    async def _verify(self) -> None:
+        """Follows the chunks in order, wherever they came from, and releases the last if all is well."""
+        stock, hasher = self._stock, self._blob.digest.hasher()
+        for index in range(self._layout.count):
+            while not (stock.have >> index & 1 or (index == self._layout.last and self._held_back)):
+                await stock.bell.wait(1)
+            chunk = stock.chunks[index] if stock.have >> index & 1 else self._held_back
+            assert chunk
+            await self._blob.check(chunk, hasher.update)
+        if hasher.hexdigest() != self._blob.digest.hex:
+            raise self._void(everywhere=True)
+        assert chunk
+        stock.seal = seal_of(stock.chunks | {chunk.index: chunk})
+        stock.add(chunk, scarce=True)
+
+    def _void(self, *, everywhere: bool) -> Void:
+        self._parts.traffic.corrupt["upstream"] += 1
+        return Void(
+            f"{self._source[0]} sent bytes that do not match {self._blob.digest}", everywhere=everywhere
+        )
+
+    async def _widen(self) -> None:
+        registry, habits = self._source[0].registry, self._habits
+        while True:
+            await asyncio.sleep(_SETTLE)
+            if not self.streaming or habits.limits_connections(registry) is False:
+                continue
+            first, streams = self._inflows[0], habits.streams
+            before = first.total
+            await asyncio.sleep(_MEASURE)
+            rate = (first.total - before) / _MEASURE
+            if not rate or self.unread().bit_count() * self._layout.chunk_size < rate * _WORTH_TRYING:
+                continue
+            # Beside many other streams, or while their number changes, one more proves nothing.
+            clear = not habits.trying and streams == habits.streams <= 3 and first in self._inflows
+            if habits.limits_connections(registry) is None and clear:
+                await self._try_second(first, rate)
+            if habits.limits_connections(registry):
+                break
+        log.info("reading in parallel ranges", extra={"digest": self._blob.digest, "registry": registry})
+        self._range_length = max(1, int(rate * _RANGE_SECONDS / self._layout.chunk_size))
+        await asyncio.gather(*(self._read_spare() for _ in range(RANGES - 1)))
+
+    async def _try_second(self, first: Inflow, rate: float) -> None:
+        layout, habits = self._layout, self._habits
+        short = layout.length(layout.last) < layout.chunk_size // 2
+        run = range(layout.last - short, layout.count)
+        if not all(self.unread() >> index & 1 for index in run):
+            return
+        began, before, streams = time.monotonic(), first.total, habits.streams
+        habits.trying = True
+        try:
+            await self._read(run, Urgency.SPARE, claim=True)
+        except Void:
+            raise
+        except Error:
+            await asyncio.sleep(10)  # no permit to spare, or no ranges
+            return
+        finally:
+            habits.trying = False
+        took = time.monotonic() - began
+        together = (first.total - before + layout.size - layout.offset(run.start)) / took
+        # Sharing one bottleneck with n streams, two get 2n / (n + 1) times what one got. Unshared, twice.
+        threshold = (2 * streams / (streams + 1) + 2) / 2
+        habits.note(self._source[0].registry, limited=together > rate * (threshold - 0.1))
+
+    async def _read_spare(self) -> None:
+        while run := self._next_run():
+            try:
+                await self._read(run, Urgency.SPARE, claim=True)
+            except Void:
+                raise
+            except Error:
+                await asyncio.sleep(2)  # the first connection reports whatever is really wrong

@@ -1,0 +1,216 @@
+"""Sees one blob through to the end: finds its neighbours, and takes the lease when nobody else has it."""
+
+import asyncio
+import logging
+import random
+import time
+from typing import TYPE_CHECKING
+
+from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.reference import Repository
+from p2pimg.pull.lease import Lease
+from p2pimg.pull.origin import stand_ins
+from p2pimg.pull.reader import Reader
+from p2pimg.pull.stock import Void
+
+if TYPE_CHECKING:
+    from p2pimg.pull.share import Share
+
+log = logging.getLogger(__name__)
+
+STALLED_AFTER = 1.5
+OUTAGE_PATIENCE = 20.0  # with part of a blob served; a client that is cut loose would meet the same outage
+_COLD_PATIENCE = 4.0
+_SHY_FOR = 2.0
+_GATEWAY_RENEWAL = 2.0
+_REJOIN = 120.0
+
+
+class ReadFor(Call[None]):
+    """I can't reach the registry: pull this public blob, so that I can get it from you."""
+
+    registry: str
+    repository: str
+    digest: Digest
+    size: int
+
+
+class Seeker:
+    def __init__(self, share: "Share") -> None:
+        self.reading = False
+        self._share, self._parts, self._digest = share, share.parts, share.digest
+        self._stock, self._around = share.stock, share.around
+        self._placement = Placement()
+        self._joined = 0.0
+        self._shy_until = 0.0
+        self._obstacle: Error | None = None  # why this node's last attempt to read failed
+        self._blocked_since = 0.0
+        self._delegated = False
+        self._letting_go: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        stock = self._stock
+        while stock.have != stock.layout.all:
+            if self._should_join():
+                await self._join()
+            else:
+                await stock.bell.wait(0.1)
+        stock.check_seal()
+
+    def check_deadline(self, now: float) -> None:
+        """Fails the pull once it has made no progress for --max-wait, and its turn to leave has come."""
+        max_wait = self._parts.policy.max_wait
+        if now - self._stock.progressed < max_wait:
+            self._letting_go = None
+        elif not self._letting_go:
+            self._letting_go = self._share.tasks.spawn(self._parts.permits.let_go(self._share.registry))
+        elif self._letting_go.done():
+            self._parts.traffic.events["let_go"] += 1
+            self._stock.fail(
+                Unavailable(f"{self._digest} has made no progress within --max-wait ({max_wait:g} s)")
+            )
+
+    def _should_join(self) -> bool:
+        now = time.monotonic()
+        since = now - self._joined
+        if not self._joined or since > (_GATEWAY_RENEWAL if self._placement.gateway else _REJOIN):
+            return True
+        if self._around.needs_coordinator:
+            return since > 0.2
+        # In a large swarm someone else will soon ask anyway.
+        return self._stalled(now) and since > min(1 + self._placement.pullers / 250, 10)
+
+    def _stalled(self, now: float) -> bool:
+        return now - self._stock.progressed > STALLED_AFTER
+
+    async def _join(self) -> None:
+        now, coordinators, zone = time.monotonic(), self._parts.coordinators, self._parts.policy.zone
+        first, self._around.needs_coordinator = not self._joined, False
+        willing = now >= self._shy_until and not (self._share.community.leaving and self._around.pullers())
+        call = Join(
+            self._digest,
+            zone,
+            willing and bool(self._share.sources),
+            not first and self._stalled(now),
+            self._around.avoided(),
+        )
+        try:
+            placement = self._placement = await coordinators.ask(self._digest, call, 20)
+        except Unavailable as error:
+            log.warning(
+                "the coordinator gives no answer", extra={"digest": self._digest, "error": str(error)}
+            )
+            return
+        finally:
+            self._joined = time.monotonic() + (0 if first else random.uniform(0, 0.2))
+        self._around.meet(placement.neighbours, placement.sources)
+        self._stock.on_change()
+        if placement.lease and await self._nobody_else_has_it():
+            await self._read(placement)
+            return
+        self._share.not_reading()
+        if not placement.lease and not placement.reader and not placement.stocked:
+            self._give_up_if_hopeless()
+        if first and placement.pullers <= 8:  # the next ranks need only a few, to tell a new owner of them
+            coordinators.tell(self._digest, Announce(zone, pulling=[self._digest]), skip_owner=True)
+
+    async def _nobody_else_has_it(self) -> bool:
+        """The owner may be new, or see other members. So ask the next ranks before going to the registry."""
+        unwanted = {*self._around.avoided(), *self._parts.network.own, ""}
+        sightings = [s for _, s in await self._parts.coordinators.survey(self._digest, Locate(self._digest))]
+        sources = [node for s in sightings for node in (*s.holders, s.reader) if node not in unwanted]
+        pullers = [node for s in sightings for node in s.pullers if node not in unwanted]
+        self._around.meet(pullers, list(dict.fromkeys(sources))[:2])
+        self._stock.on_change()
+        if sources:
+            self._parts.coordinators.tell(self._digest, Leave(self._digest, still_pulling=True))
+            return False
+        # A successor reads only what its neighbours lack, so it must hear from them first.
+        for _ in range(25 if self._placement.lease > 1 or pullers else 0):
+            if all(neighbour.heard for neighbour in self._around.members.values()):
+                break
+            await asyncio.sleep(0.02)
+        return True
+
+    async def _read(self, placement: Placement) -> None:
+        share = self._share
+        lease = Lease(self._parts, self._digest, placement, self._stock, self._around)
+        self._parts.traffic.events["lease"] += 1
+        self.reading = True
+        try:
+            for source in list(share.sources):
+                try:
+                    await self._read_from(source, lease)
+                    break
+                except Void:
+                    raise
+                except (Denied, NotFound, Forbidden, Invalid) as error:
+                    share.sources.remove(source)  # that speaks only for this repository and login
+                    self._blocked(error)
+                except Unavailable as error:
+                    self._blocked(error)
+                    self._delegate(source[0])
+                    break
+        finally:
+            self.reading = False
+        share.not_reading()
+        if self._stock.have != self._stock.layout.all:
+            self._parts.coordinators.tell(self._digest, Leave(self._digest, True, lease.best_rate))
+            self._joined = time.monotonic()
+            self._shy_until, self._around.orphan_until = self._joined + _SHY_FOR, self._joined + 0.5
+            self._stock.on_change()
+            self._give_up_if_hopeless()
+
+    async def _read_from(self, source: tuple[Repository, Login], lease: Lease) -> None:
+        share = self._share
+        assert share.blob
+        log.info("reading from the registry", extra={"digest": self._digest, "repository": str(source[0])})
+        reader = Reader(
+            self._parts,
+            share.community.habits,
+            share.blob,
+            self._stock,
+            source,
+            share.elsewhere,
+            lambda login_age: share.upstream_answered(source, login_age),
+        )
+        reading = share.tasks.spawn(reader.run())
+        keeping = share.tasks.spawn(lease.keep(reader, lambda: share.community.leaving))
+        try:
+            await asyncio.wait((reading, keeping), return_when=asyncio.FIRST_COMPLETED)
+            if reading.done():
+                reading.result()
+            else:
+                self._parts.traffic.events["handover"] += 1
+                log.info("giving up the lease", extra={"digest": self._digest, "reason": keeping.result()})
+            self._obstacle = None
+        finally:
+            reading.cancel()
+            keeping.cancel()
+
+    def _blocked(self, error: Error) -> None:
+        log.warning("can't read from the registry", extra={"digest": self._digest, "error": str(error)})
+        if not self._obstacle or self._stock.progressed > self._blocked_since:
+            self._blocked_since = time.monotonic()
+        self._obstacle = error
+
+    def _delegate(self, repository: Repository) -> None:
+        if not self._delegated:
+            call = ReadFor(repository.registry, repository.name, self._digest, self._stock.layout.size)
+            for member in stand_ins(self._parts, self._digest):
+                self._parts.network.tell(member, call)
+                self._delegated = True
+
+    def _give_up_if_hopeless(self) -> None:
+        if not self._obstacle:
+            return
+        if self._share.sources and self._stock.have:
+            patience = OUTAGE_PATIENCE
+        else:
+            patience = _COLD_PATIENCE if self._delegated or self._around.members else 0
+        if time.monotonic() - max(self._blocked_since, self._stock.progressed) >= patience:
+            raise self._obstacle

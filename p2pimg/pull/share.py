@@ -1,0 +1,173 @@
+"""One blob that this node is pulling, or giving to its neighbours. One loop owns all its state."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+
+from blake3 import blake3
+
+from p2pimg.cluster.leases import Leave
+from p2pimg.oci.chunks import Chunk, Layout
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Corrupt, Error, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.reference import Repository
+from p2pimg.pull.access import Access
+from p2pimg.pull.exchange import Exchange
+from p2pimg.pull.neighbour import Mood, State
+from p2pimg.pull.neighbourhood import TICK, Neighbourhood
+from p2pimg.pull.offers import Offers
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.reader import Habits
+from p2pimg.pull.seeker import Seeker
+from p2pimg.pull.stock import Stock, Void
+from p2pimg.pull.suspects import Suspects
+from p2pimg.pull.tasks import Bell, Tasks
+from p2pimg.store.blob import Blob
+
+log = logging.getLogger(__name__)
+
+_STEP = 0.01  # changes within this time share one round of messages
+_LINGER = 4  # ticks without a neighbour
+_MAX_SOURCES = 8
+
+
+@dataclass
+class Community:
+    """What all of a node's shares have in common."""
+
+    suspects: Suspects = field(default_factory=Suspects)
+    habits: Habits = field(default_factory=Habits)
+    turns: dict[str, float] = field(default_factory=dict)
+    leaving: bool = False
+
+
+class Share:
+    def __init__(self, parts: Parts, community: Community, digest: Digest, size: int) -> None:
+        self.parts, self.community, self.digest = parts, community, digest
+        self.stock = Stock(Layout.of(size))
+        self.around = Neighbourhood(parts.network, community.suspects, digest, self.stock, parts.policy.zone)
+        self.tasks = Tasks()
+        self.blob: Blob | None = None
+        self.sources: list[tuple[Repository, Login]] = []  # in memory only, and only while pulling
+        self.repository: Repository | None = None
+        self.began = time.time()
+        self.seeker = Seeker(self)
+        # The first source that the registry served, and its login's age. None if this node is not reading.
+        self.first_answer: asyncio.Future[tuple[tuple[Repository, Login], float] | None] = asyncio.Future()
+        self._exchange: Exchange | None = None
+        self._offers = Offers(community.turns)
+        self._wake = Bell()
+        self._dirty = False
+        self.stock.on_change = self._poke
+
+    @property
+    def registry(self) -> str:
+        return self.repository.registry if self.repository else ""
+
+    def offer(self, access: Access) -> None:
+        """A client's logins, to read the registry with if this node gets the lease."""
+        self.repository = self.repository or access.repository
+        for source in ((access.repository, login) for login in access.logins):
+            if source not in self.sources and not self.stock.complete:
+                self.sources = [*self.sources[1 - _MAX_SOURCES :], source]
+
+    def hear(self, state: State, sender: str) -> None:
+        self.around.hear(state, sender)
+        self._poke()
+
+    def elsewhere(self) -> int:
+        return self.around.held | (self._exchange.moving(time.monotonic()) if self._exchange else 0)
+
+    def upstream_answered(self, source: tuple[Repository, Login], login_age: float) -> None:
+        if not self.first_answer.done():
+            self.first_answer.set_result((source, login_age))
+
+    def not_reading(self) -> None:
+        if not self.first_answer.done():
+            self.first_answer.set_result(None)
+
+    async def run(self) -> None:
+        cache, stock = self.parts.cache, self.stock
+        try:
+            blob = cache.finished(self.digest)
+            blob, chunks = (blob, None) if blob else await cache.begin(self.digest, stock.layout.size)
+            with cache.using(blob):
+                self.blob = blob
+                self.tasks.spawn(self._guarded(blob, chunks))
+                try:
+                    await self._loop()
+                finally:
+                    if self._exchange:
+                        self._exchange.close()
+                    await self.tasks.close()
+            if stock.void:
+                await cache.remove(blob)
+            elif stock.damaged:
+                cache.spoil(blob)
+        except Error as error:
+            stock.fail(error)
+        finally:
+            if not stock.complete:
+                stock.fail(Unavailable("the daemon is stopping"))
+                self.parts.coordinators.tell(self.digest, Leave(self.digest))
+            self.not_reading()
+            everywhere = isinstance(stock.failure, Void) and stock.failure.everywhere
+            self.around.leave(Mood.VOID if everywhere else Mood.GONE)
+
+    async def _guarded(self, blob: Blob, partial: dict[int, Chunk] | None) -> None:
+        try:
+            await self._fill(blob, partial)
+        except Error as error:
+            self.parts.traffic.corrupt["disk"] += isinstance(error, Corrupt) and not self.stock.failure
+            log.warning("a pull failed", extra={"digest": self.digest, "error": str(error)})
+            self.stock.fail(error)
+        except Exception:
+            self.stock.fail(Unavailable("an internal error; see the daemon's log"))
+            raise
+
+    async def _fill(self, blob: Blob, partial: dict[int, Chunk] | None) -> None:
+        stock, swarm = self.stock, self.parts.swarm
+        if swarm and stock.layout.count > 1 and not blob.borrowed:
+            self.around.swarm = blake3(b"tls" if swarm.tls else b"plain", key=swarm.secret).digest(4)
+        stock.restore(await blob.chunks() if partial is None else partial, complete=partial is None)
+        self._exchange = Exchange(self.parts, blob, stock, self.around, self.tasks)
+        if partial is not None:
+            await self.seeker.run()
+            await self.parts.cache.finish(blob, stock.chunks)
+            self.sources.clear()
+            stock.finish()
+            log.info(
+                "pulled",
+                extra={"digest": self.digest, "size": blob.size, "seconds": time.time() - self.began},
+            )
+        self.not_reading()
+
+    async def _loop(self) -> None:
+        stock, around = self.stock, self.around
+        next_tick, lonely = time.monotonic() + TICK, 0
+        while not stock.failure and lonely < _LINGER:
+            now = time.monotonic()
+            if now >= next_tick:
+                next_tick = now + TICK
+                around.tick()
+                lonely = lonely + 1 if stock.complete and not around.members else 0
+                if not stock.complete and self._exchange:
+                    self.seeker.check_deadline(now)
+            self._dirty = False
+            around.choose()
+            wants = starving = 0
+            if self._exchange:
+                wants, starving = self._exchange.fetch(now)
+                local = [neighbour for neighbour in around.members.values() if neighbour.local]
+                self._offers.decide(now, stock.scarce, stock.known, local)
+                self._exchange.seed(now)
+            around.tell(wants, starving)
+            await asyncio.sleep(_STEP)
+            if not self._dirty:
+                await self._wake.wait(max(0, next_tick - time.monotonic()))
+
+    def _poke(self) -> None:
+        self._dirty = True
+        self._wake.ring()

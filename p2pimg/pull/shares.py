@@ -1,0 +1,128 @@
+"""The blobs that are moving through this node, and its answers to neighbours who ask about them."""
+
+import asyncio
+import time
+
+from aiohttp import web
+
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Corrupt, Error, Invalid, Unavailable
+from p2pimg.oci.login import ANONYMOUS
+from p2pimg.oci.reference import Repository
+from p2pimg.pull.access import Access
+from p2pimg.pull.neighbour import Mood, State
+from p2pimg.pull.parts import Parts
+from p2pimg.pull.seeker import ReadFor
+from p2pimg.pull.share import Community, Share
+from p2pimg.store.blob import Blob
+
+MAX_SHARES = 1024
+_VOID_COOLDOWN = 1.0  # lets the news reach every node before anyone starts again
+_BLOCK = 512 << 10
+_SEND_DEADLINE = 30
+
+
+class Shares:
+    def __init__(self, parts: Parts) -> None:
+        self.community = Community()
+        self.active: dict[Digest, Share] = {}
+        self._parts = parts
+        self._tasks: dict[Digest, asyncio.Task[None]] = {}
+        parts.network.handlers.add(State, self._on_state)
+        parts.network.handlers.add(ReadFor, self._on_read_for)
+        parts.network.app.router.add_get("/v1/blobs/{digest}/{index:[0-9]{1,6}}", self._send_chunk)
+
+    async def pull(self, access: Access, digest: Digest, size: int) -> Share:
+        """Starts the blob coming, unless it is already. It goes on whether or not anyone waits."""
+        while (share := self.active.get(digest)) and (share.stock.failure or share.stock.layout.size != size):
+            if not share.stock.failure:  # a manifest gave a wrong size
+                share.stock.fail(Unavailable(f"{digest} has {size} bytes, not {share.stock.layout.size}"))
+            await asyncio.wait([self._tasks[digest]], timeout=1)
+        share = share or self._start(digest, size)
+        share.offer(access)
+        return share
+
+    def damaged(self, blob: Blob, error: Corrupt) -> None:
+        """A file failed its check, or containerd deleted it. The next pull fetches what is lost."""
+        share = self.active.get(blob.digest)
+        known = not blob.finished and (not share or share.stock.failure)
+        self._parts.traffic.corrupt["disk"] += not known and not blob.borrowed
+        self._parts.cache.spoil(blob)
+        if share:
+            share.stock.fail(error)
+
+    def _start(self, digest: Digest, size: int) -> Share:
+        if len(self.active) >= MAX_SHARES:
+            raise Unavailable(f"more than {MAX_SHARES} blobs are moving through this node")
+        share = self.active[digest] = Share(self._parts, self.community, digest, size)
+        self._tasks[digest] = self._parts.tasks.spawn(self._run(share))
+        return share
+
+    async def _run(self, share: Share) -> None:
+        try:
+            await share.run()
+            if share.stock.void:
+                await asyncio.sleep(_VOID_COOLDOWN)
+        finally:
+            del self.active[share.digest], self._tasks[share.digest]
+
+    def _on_state(self, state: State, sender: str) -> None:
+        share = self.active.get(state.digest)
+        asking = state.mood in (Mood.LINKED, Mood.WILLING)
+        if not share and state.mood == Mood.LINKED and len(self.active) < MAX_SHARES:
+            blob = self._parts.cache.finished(state.digest)
+            share = self._start(blob.digest, blob.size) if blob else None
+        if share and not share.stock.failure:
+            share.hear(state, sender)
+        elif asking:
+            held = self._parts.cache.finished(state.digest) and state.mood == Mood.WILLING
+            self._parts.network.tell(sender, State(state.digest, state.size, Mood.BYE if held else Mood.GONE))
+
+    def _on_read_for(self, call: ReadFor, caller: str) -> None:
+        access = Access(Repository.parse(call.repository, call.registry), (ANONYMOUS,))
+        if not self.community.leaving and call.digest not in self.active:
+            self._start(call.digest, call.size).offer(access)
+
+    async def _send_chunk(self, request: web.Request) -> web.StreamResponse:
+        cache, traffic, index = self._parts.cache, self._parts.traffic, int(request.match_info["index"])
+        try:
+            digest = Digest(request.match_info["digest"])
+        except Invalid as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+        share = self.active.get(digest)
+        partial = share if share and share.stock.have >> index & 1 and not share.stock.failure else None
+        blob = partial.blob if partial else cache.finished(digest)
+        if not blob or index >= blob.layout.count:
+            raise web.HTTPNotFound
+        with cache.using(blob):
+            try:
+                extent = await blob.open((partial.stock.chunks if partial else await blob.chunks())[index])
+            except Corrupt as error:
+                self.damaged(blob, error)
+                raise web.HTTPNotFound from None
+        response = web.StreamResponse(headers={"Content-Length": str(extent.length)})
+        block = min(_BLOCK, int(traffic.up.rate / 20) + 1024) if traffic.up.rate else _BLOCK
+        with extent.file:
+            try:
+                await response.prepare(request)
+                for start in range(0, extent.length, block):
+                    data = await asyncio.to_thread(extent.read, start, min(block, extent.length - start))
+                    await traffic.up.take(len(data))
+                    async with asyncio.timeout(_SEND_DEADLINE):
+                        await response.write(data)
+                    traffic.sent["peer"] += len(data)
+            except (OSError, Error):
+                if request.transport:
+                    request.transport.abort()
+        return response
+
+    async def drain(self, deadline: float) -> None:
+        """Hands leases over, and waits until the neighbours have whatever only this node had."""
+        self.community.leaving = True
+        while time.monotonic() < deadline and any(map(_is_needed, self.active.values())):  # noqa: ASYNC110 - polled
+            await asyncio.sleep(0.1)
+
+
+def _is_needed(share: Share) -> bool:
+    sole = share.stock.scarce & ~share.around.held
+    return bool(share.around.pullers() and (sole or share.seeker.reading))
