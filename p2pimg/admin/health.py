@@ -1,0 +1,65 @@
+"""`/healthz`, `/readyz`, and the watchdog that ends a daemon which hangs.
+
+containerd never falls back from a mirror that hangs, but does from one that is gone.
+"""
+
+import asyncio
+import faulthandler
+import os
+import threading
+from collections.abc import Callable
+
+from aiohttp import web
+
+UNHEALTHY_AFTER = 10
+EXIT_AFTER = 30
+EXIT_CODE = 70
+
+
+class Health:
+    """It counts its own ticks, not seconds, so a process that was merely suspended is not ended."""
+
+    def __init__(self, swarm_silence: Callable[[], int]) -> None:
+        """`swarm_silence` gives how many polls libtorrent's thread has left unanswered."""
+        self.ready = False
+        self._swarm_silence = swarm_silence
+        self._stuck = {"the event loop": 0, "libtorrent's thread": 0, "disk access": 0}
+
+    def add_routes(self, app: web.Application) -> None:
+        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get("/readyz", self._readyz)
+
+    async def run(self) -> None:
+        stop = threading.Event()
+        threading.Thread(target=self._watch, args=(stop,), name="watchdog", daemon=True).start()
+        loop, pool = asyncio.get_running_loop(), None
+        try:
+            while True:
+                self._stuck["the event loop"] = 0
+                if self._swarm_silence() <= 2:
+                    self._stuck["libtorrent's thread"] = 0
+                if not pool or pool.done():
+                    self._stuck["disk access"] = 0
+                    pool = loop.run_in_executor(None, bool)  # fails to return once every thread hangs
+                await asyncio.sleep(0.5)
+        finally:
+            stop.set()
+
+    def _watch(self, stop: threading.Event) -> None:
+        while not stop.wait(1):
+            for part in self._stuck:
+                self._stuck[part] += 1
+                if self._stuck[part] > (4 * EXIT_AFTER if part == "disk access" else EXIT_AFTER):
+                    os.write(2, f'{{"level":"critical","message":"{part} is stuck; exiting"}}\n'.encode())
+                    faulthandler.dump_traceback(2)
+                    os._exit(EXIT_CODE)
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        # A slow disk is common while layers are unpacked, and a restart would not help it.
+        stuck = [
+            part for part, ticks in self._stuck.items() if ticks > UNHEALTHY_AFTER and part != "disk access"
+        ]
+        return web.Response(status=503, text=f"{stuck[0]} is stuck\n") if stuck else web.Response(text="ok\n")
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        return await self._healthz(request) if self.ready else web.Response(status=503, text="not ready\n")

@@ -1,0 +1,289 @@
+"""Puts the daemon together from its settings, runs it, and stops it cleanly."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import uvloop
+from aiohttp import web
+
+from p2pimg import __version__, config
+from p2pimg.admin.health import Health
+from p2pimg.admin.metrics import Metrics
+from p2pimg.cluster.budget import Limits
+from p2pimg.cluster.coordinators import PROBED, Coordinators
+from p2pimg.cluster.keys import Keys
+from p2pimg.cluster.network import Network
+from p2pimg.cluster.roster import Node
+from p2pimg.cluster.service import Coordinator
+from p2pimg.config import Settings
+from p2pimg.logs import logging_to_stderr
+from p2pimg.mirror.api import Mirror
+from p2pimg.oci.address import Address
+from p2pimg.oci.errors import Error, Invalid
+from p2pimg.oci.manifest import Platform
+from p2pimg.pull.parts import Parts, Policy
+from p2pimg.pull.permits import ClusterPermits
+from p2pimg.pull.puller import Puller
+from p2pimg.pull.tasks import Tasks
+from p2pimg.pull.traffic import Traffic
+from p2pimg.runtime.taint import lift_taint
+from p2pimg.store import folder
+from p2pimg.store.cache import Cache
+from p2pimg.store.content import ContentStore
+from p2pimg.swarm.session import Swarm
+from p2pimg.upstream.client import Upstreams
+from p2pimg.upstream.credentials import DockerConfig
+from p2pimg.upstream.endpoints import UpstreamRules
+
+log = logging.getLogger(__name__)
+
+_THREADS = 16
+_KEY_POLL = 2.0
+_MAX_HEADER = 32 << 10  # some clouds' passwords are several KiB
+
+
+def run(settings: Settings) -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
+    if settings.containerd_root and not os.access(settings.containerd_root, os.X_OK):
+        raise Invalid(f"--containerd-root: can't read the folder {settings.containerd_root}")
+    keys = _read_keys(settings)
+    with logging_to_stderr(settings.log_level, settings.log_format), folder.claim(settings.folder):
+        uvloop.run(_serve(settings, keys or [folder.node_secret(settings.folder)]))
+
+
+async def _serve(settings: Settings, keys: list[str]) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS, "disk"))
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(signal_number, stop.set)
+    cache = Cache(settings.folder, settings.cache_size, settings.min_free)
+    await asyncio.to_thread(cache.load)
+    await Daemon(settings, cache, keys, await asyncio.to_thread(Keys, keys[0], keys[1:])).run(stop)
+
+
+def _read_keys(settings: Settings) -> list[str]:
+    if not settings.cluster_key_file:
+        return []
+    keys = [config.read_key(settings.cluster_key_file)]
+    second = settings.accept_key_file
+    if second and second.exists() and config.read_text(second, "the key file").strip():
+        keys.append(config.read_key(second))
+    return keys
+
+
+class Daemon:
+    def __init__(self, settings: Settings, cache: Cache, key_texts: list[str], keys: Keys) -> None:
+        self.settings, self._key_texts = settings, key_texts
+        peer, records = settings.peer_address, cache.records.table("peers")
+        network = Network(keys, peer.port if peer else 0, settings.advertised)
+        remembered = [*map(str, settings.seed_peers)] or (records.get("members") or b"").decode().split()
+        coordinators = Coordinators(network, settings.peers, settings.peer_wait, remembered)
+        coordinators.on_resolved = lambda members: records.put("members", " ".join(members[:PROBED]).encode())
+        tasks, traffic = Tasks(), Traffic(settings.upload_limit, settings.download_limit)
+        permits = ClusterPermits(coordinators, tasks)
+        rules = UpstreamRules(
+            settings.upstream, settings.allow_registry, settings.allow_local_upstreams, settings.certs_dir
+        )
+        swarm = peer and Swarm(
+            Address(peer.host, peer.port + 1),
+            traffic,
+            tls=settings.swarm_tls,
+            upload_limit=settings.upload_limit,
+            download_limit=settings.download_limit,
+        )
+        policy = Policy(
+            settings.zone,
+            settings.tag_ttl,
+            settings.auth_ttl,
+            settings.auth_grace,
+            settings.max_wait,
+            settings.open_repository,
+            settings.prefetch,
+        )
+        self.parts = Parts(
+            policy,
+            cache,
+            network,
+            coordinators,
+            swarm or None,
+            rules,
+            Upstreams(rules, permits, traffic.upstream_answered),
+            permits,
+            DockerConfig(settings.docker_config) if settings.docker_config else None,
+            traffic,
+            tasks,
+        )
+        self._use_keys(keys)
+        self.content = ContentStore(cache, settings.containerd_root) if settings.containerd_root else None
+        self.coordinator = Coordinator(coordinators, self._limits)
+        name, platform = settings.node_name or socket.gethostname(), settings.platform or Platform.local()
+        node = Node(network.address, name, settings.zone, str(platform), __version__, dict(settings.label))
+        self.puller = Puller(self.parts, node, self.content)
+        self.health = Health(lambda: swarm.silent_polls if swarm else 0)
+        self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
+        self._services: list[asyncio.Task[None]] = []
+
+    async def run(self, stop: asyncio.Event) -> None:
+        settings, parts = self.settings, self.parts
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(parts.cache.records.save)
+            stack.push_async_callback(self._stop_services)
+            self._start(parts.network.run())
+            if parts.swarm:
+                await asyncio.to_thread(parts.swarm.start)
+                self._start(parts.swarm.run())
+            if settings.peer_address:
+                tls = parts.network.server_context()
+                await _listen(stack, "--peer-listen", settings.peer_address, parts.network.app, tls)
+            await stack.enter_async_context(parts.upstreams)
+            stack.push_async_callback(parts.tasks.close)
+            sites = [await _listen(stack, *door) for door in self._doors()]
+            if self.content:
+                await self.content.scan()
+                self._start(self.content.run())
+            for service in (
+                parts.coordinators,
+                self.coordinator,
+                self.puller.announcer,
+                parts.cache,
+                self.health,
+            ):
+                self._start(service.run())
+            self._start(parts.cache.records.run())
+            self._start(self._follow_keys())
+            parts.tasks.spawn(self._become_ready())
+            log.info("listening", extra={"listen": str(settings.listen), "release": __version__})
+            stopping = parts.tasks.spawn(stop.wait())
+            await asyncio.wait([stopping, *self._services], return_when=asyncio.FIRST_COMPLETED)
+            for failed in (task for task in self._services if task.done()):
+                log.error("a service ended", exc_info=failed.exception())
+                raise Error("an internal error stopped the daemon; see its log")
+            await self._drain(sites)
+        log.info("stopped")
+
+    def _doors(self) -> list[tuple[str, Address, web.Application]]:
+        settings, metrics = self.settings, Metrics(self.puller, self.coordinator)
+        plans: list[tuple[str, Address | None, list[Callable[[web.Application], None]]]] = [
+            (
+                "--listen",
+                settings.listen,
+                [self.mirrors[0].add_routes, self.health.add_routes, metrics.add_routes],
+            ),
+            ("--public-listen", settings.public_listen, [self.mirrors[1].add_routes]),
+            ("--metrics-listen", settings.metrics_listen, [self.health.add_routes, metrics.add_routes]),
+        ]
+        doors = []
+        for flag, address, routes in plans:
+            if address:
+                doors.append((flag, address, app := web.Application(client_max_size=1 << 20)))
+                for add in routes:
+                    add(app)
+        return doors
+
+    def _limits(self, registry: str) -> Limits:
+        s = self.settings
+        return Limits(
+            s.origin_connections.get(registry, s.origin_connections[""]),
+            s.origin_node_connections.get(registry, s.origin_node_connections[""]),
+            s.origin_rate.get(registry, s.origin_rate[""]),
+            s.origin_bandwidth.get(registry, s.origin_bandwidth[""]),
+        )
+
+    def _start(self, service: Coroutine[Any, Any, None]) -> None:
+        self._services.append(asyncio.create_task(service))
+
+    async def _stop_services(self) -> None:
+        await asyncio.sleep(0.05)  # for the last messages to leave
+        for task in self._services:
+            task.cancel()
+        await asyncio.gather(*self._services, return_exceptions=True)
+
+    async def _become_ready(self) -> None:
+        coordinators, settings = self.parts.coordinators, self.settings
+        await coordinators.settled.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.puller.announcer.announced.wait(), 1)
+        self.health.ready = True
+        log.info("ready", extra={"address": self.parts.network.address, "peers": len(coordinators.live())})
+        if settings.startup_taint:
+            deadline = time.monotonic() + settings.startup_taint_deadline
+            while coordinators.configured and not coordinators.live() and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.25)
+            try:
+                await lift_taint(self.puller.node.name, settings.startup_taint)
+            except Error as error:
+                log.error("can't lift the start-up taint", extra={"error": str(error)})
+
+    async def _drain(self, sites: list[web.BaseSite]) -> None:
+        """New connections are refused, which sends their clients to the registry. Open responses finish."""
+        log.info("draining")
+        self.health.ready = False
+        self.puller.announcer.leave()
+        for site in sites:
+            await site.stop()
+        deadline = time.monotonic() + self.settings.drain_timeout
+        await self.puller.shares.drain(deadline)
+        quiet = 0
+        while quiet < 3 and time.monotonic() < deadline:  # a pull's next request follows on its last
+            quiet = 0 if any(mirror.open_requests for mirror in self.mirrors) else quiet + 1
+            await asyncio.sleep(0.05)
+
+    def _use_keys(self, keys: Keys) -> None:
+        self.parts.network.rekey(keys)
+        if swarm := self.parts.swarm:
+            swarm.secret, swarm.identity = keys.secret("info-hashes"), keys.swarm_identity
+
+    async def _follow_keys(self) -> None:
+        complaint = ""
+        while True:
+            await asyncio.sleep(_KEY_POLL)
+            try:
+                texts = await asyncio.to_thread(_read_keys, self.settings)
+            except Error as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("keeping the last good cluster key", extra={"error": complaint})
+                continue
+            if texts and texts != self._key_texts:
+                self._key_texts, complaint = texts, ""
+                self._use_keys(await asyncio.to_thread(Keys, texts[0], texts[1:]))
+                log.info("the cluster keys have changed", extra={"keys": len(texts)})
+
+
+async def _listen(
+    stack: AsyncExitStack,
+    flag: str,
+    address: Address,
+    app: web.Application,
+    tls: ssl.SSLContext | None = None,
+) -> web.BaseSite:
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=0.05,
+        keepalive_timeout=120,
+        max_field_size=_MAX_HEADER,
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    host = None if address.host in ("", "::") else address.host
+    site = web.TCPSite(runner, host, address.port, ssl_context=tls, backlog=4096)
+    try:
+        await site.start()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else error
+        raise Error(f"{flag}: can't listen on {address}: {reason}") from None
+    return site
