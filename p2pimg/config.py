@@ -166,8 +166,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def load(flags: Mapping[str, list[str]] | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    """`flags` maps option names, and "config", to what the command line gave. Reads the TOML file."""
+def load(
+    flags: Mapping[str, list[str]] | None = None, environ: Mapping[str, str] = os.environ, check: bool = True
+) -> Settings:
+    """`flags` maps option names, and "config", to what the command line gave. Reads the TOML file.
+
+    Commands other than `serve` don't `check` that the options fit together.
+    """
     flags = dict(flags or {})
     path = flags.pop("config", [environ.get("P2PIMG_CONFIG", "")])[-1]
     given: dict[str, tuple[str, list[str]]] = _read_file(o.parse_path(path)) if path else {}
@@ -190,7 +195,7 @@ def load(flags: Mapping[str, list[str]] | None = None, environ: Mapping[str, str
                 values[name] = spec.parse(texts[-1].strip())
         except Invalid as error:
             raise Invalid(f"{origin}: {error}") from None
-    return _checked(Settings(**values))
+    return _checked(Settings(**values)) if check else Settings(**values)
 
 
 def _checked(settings: Settings) -> Settings:

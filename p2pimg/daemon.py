@@ -19,6 +19,7 @@ from aiohttp import web
 from p2pimg import __version__, config
 from p2pimg.admin.health import Health
 from p2pimg.admin.metrics import Metrics
+from p2pimg.admin.operations import Operations
 from p2pimg.cluster.budget import Limits
 from p2pimg.cluster.coordinators import PROBED, Coordinators
 from p2pimg.cluster.keys import Keys
@@ -133,6 +134,7 @@ class Daemon:
         self.puller = Puller(self.parts, node, self.content)
         self.health = Health(lambda: swarm.silent_polls if swarm else 0)
         self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
+        self.operations = Operations(self.puller, None if settings.cluster_key_file else settings.folder)
         self._services: list[asyncio.Task[None]] = []
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -179,7 +181,7 @@ class Daemon:
             (
                 "--listen",
                 settings.listen,
-                [self.mirrors[0].add_routes, self.health.add_routes, metrics.add_routes],
+                [part.add_routes for part in (self.mirrors[0], self.health, metrics, self.operations)],
             ),
             ("--public-listen", settings.public_listen, [self.mirrors[1].add_routes]),
             ("--metrics-listen", settings.metrics_listen, [self.health.add_routes, metrics.add_routes]),

@@ -43,7 +43,10 @@ def main() -> None:
                 args=args, prog_name=f"p2pimg {name}"
             )
         except Error as error:
-            print(f"p2pimg {name}: {error}", file=sys.stderr)
-            sys.exit(2 if isinstance(error, Invalid) else 1)
+            text = "".join(
+                c if c.isprintable() or c == "\n" else "?" for c in str(error)
+            )  # it may quote a peer
+            print(f"p2pimg {name}: {text}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, Invalid) else getattr(error, "exit_code", 1))
         except KeyboardInterrupt:
             sys.exit(130)

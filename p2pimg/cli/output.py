@@ -1,0 +1,111 @@
+"""What commands print: results on standard output, progress on standard error, and others' text as text."""
+
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+import typer
+
+from p2pimg.admin import protocol
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bars
+    from rich.progress import TaskID
+
+FAILED = 1  # exit codes; cli.main gives 2 for bad input, 3 if no daemon answers, and 130 for an interrupt
+_PLAIN_EVERY = 5.0
+
+
+def new_app(help: str | None = None) -> typer.Typer:
+    """With one command, that command is the app. In a docstring, a line of "\\b" keeps examples unwrapped."""
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        no_args_is_help=bool(help),
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+
+
+def plain(text: object) -> str:
+    """Names from images and peers can't move the cursor or start a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if count < 1000 or unit == "PiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def say(text: str) -> None:
+    print(plain(text), flush=True)
+
+
+def warn(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(protocol.encode(value)).decode(), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never cut to the terminal's width, so that names can be copied."""
+    lines = [list(header), *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+class Progress:
+    """A bar for each label on a terminal. Elsewhere a plain line when it has changed, every few seconds."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._bars: Bars | None = None
+        self._tasks: dict[str, TaskID] = {}
+        self._printed: dict[str, tuple[float, str]] = {}
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty() and not self._quiet:
+            from rich import console, progress  # slow to load
+
+            self._bars = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.TaskProgressColumn(),
+                progress.TextColumn("{task.fields[note]}", markup=False),
+                progress.TimeElapsedColumn(),
+                console=console.Console(stderr=True),
+                redirect_stdout=False,
+            )
+            self._bars.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if self._bars:
+            self._bars.stop()
+
+    def update(self, label: str, done: float, total: float, note: str = "") -> None:
+        label, note = plain(label), plain(note)
+        if self._bars:
+            if label not in self._tasks:
+                self._tasks[label] = self._bars.add_task(label, total=None, note="")
+            self._bars.update(self._tasks[label], completed=done, total=total or None, note=note)
+        elif not self._quiet:
+            line = f"{label}: {int(100 * done / total) if total else 0}% {note}".rstrip()
+            when, last = self._printed.get(label, (-_PLAIN_EVERY, ""))
+            if line != last and (time.monotonic() - when >= _PLAIN_EVERY or 0 < total <= done):
+                self._printed[label] = time.monotonic(), line
+                warn(line)
