@@ -43,13 +43,15 @@ http {{
 
 
 @contextmanager
-def _daemons(name: str, count: int, size: int) -> Iterator[tuple[SyntheticRegistry, list[Daemon]]]:
+def _daemons(
+    name: str, count: int, size: int, *options: str
+) -> Iterator[tuple[SyntheticRegistry, list[Daemon]]]:
     """Clustered even when there is one, so that the swarm is loaded. Each has room for `size` bytes."""
     room = size + GIB
     with results.scratch(name) as folder, SyntheticRegistry() as registry:
         if shutil.disk_usage(folder).free < count * room:
             sys.exit(f"This needs {count * room / 1e9:.0f} GB free in {folder.parent}; TMPDIR moves it.")
-        options = ["--cache-size", f"{2 * room // MIB}MiB"]
+        options += ("--cache-size", f"{2 * room // MIB}MiB")
         with cluster(count, folder, registry.upstreams, options=options) as daemons:
             yield registry, daemons
 
@@ -148,7 +150,8 @@ def cached_tag(requests: int) -> Figures:
 
 def restart(blobs: int, per_image: int = 100) -> Figures:
     """From the start of the process until /readyz answers, after kill -9, with the page cache warm."""
-    with _daemons("restart", 1, blobs * 16 * KIB) as (registry, [daemon]):
+    fill_quickly = ("--origin-rate", "10000")
+    with _daemons("restart", 1, blobs * 16 * KIB, *fill_quickly) as (registry, [daemon]):
 
         def kill_and_start() -> float:
             time.sleep(SETTLE_SECONDS)

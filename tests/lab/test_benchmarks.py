@@ -1,0 +1,39 @@
+"""The benchmarks still run, and count correctly. Their times are not judged here."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab.host import LOOPBACK
+from tests.lab.needs import need_program, need_root
+
+pytestmark = pytest.mark.real
+
+
+def bench(out: Path, *arguments: str) -> None:
+    command = (sys.executable, "-m", "benchmarks", "--small", "--repeats", 1, *arguments)
+    LOOPBACK.run(*command, env={"BENCH_OUT": str(out)}, timeout=170)
+
+
+def test_separate_runs_merge_into_one_summary_with_charts(tmp_path: Path) -> None:
+    need_root()
+    need_program("docker-registry")
+
+    bench(tmp_path, "--only", "cold-2", "--contenders", "direct", "cache", "torrent")
+    bench(tmp_path, "--only", "cold-2", "cached-tag", "--contenders", "p2pimg")
+
+    out = tmp_path / "small"
+    runs = json.loads((out / "cold-2.json").read_text())["runs"]
+    copies = {contender: run["registry"]["copies"] for contender, [run] in runs.items()}
+    assert (copies["direct"], copies["torrent"]) == (2, 1)
+    assert 1 <= copies["p2pimg"] < 2
+    assert copies["cache"] >= 1
+    summary = (out / "summary.md").read_text()
+    assert "| p2pimg | torrent | cache | direct |" in summary
+    assert "99th percentile" in summary
+    for chart in ("time.png", "registry.png"):
+        assert (out / chart).read_bytes().startswith(b"\x89PNG")
