@@ -102,8 +102,13 @@ def settle(path: Path, old: bytes | None, new: bytes | None, *, undoing: bool = 
     if new is None:
         path.resolve().unlink()
         return "deleted"
-    make_folders(path)
-    write(path, new)
+    missing = missing_folders(path)
+    try:
+        make_folders(path)
+        write(path, new)
+    except OSError:
+        drop_folders(path, missing)  # an empty folder would hide `_default`, and pass for the user's
+        raise
     return "created" if old is None else "restored" if undoing else "changed"
 
 
@@ -111,13 +116,13 @@ def settle(path: Path, old: bytes | None, new: bytes | None, *, undoing: bool = 
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other runs out. The lock is on the folder itself, or the nearest that exists: no file is left."""
     folder = folder.absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir():
-        raise Invalid(f"{existing} is not a folder")
     try:
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir():
+            raise Invalid(f"{existing} is not a folder")
         descriptor = os.open(existing, os.O_RDONLY)
     except OSError as error:
-        raise Unavailable(f"can't open {existing}: {error.strerror}") from None
+        raise Unavailable(f"can't open {folder}: {error.strerror}") from None
     try:
         deadline = time.monotonic() + LOCK_SECONDS
         while True:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,10 @@ def install(root: Path, routing: Routing) -> list[Outcome]:
             exceptions |= {routing.own_registry}
         # An alias such as index.docker.io is a folder that containerd reads for that spelling only.
         needed = {DEFAULT} | (exceptions - {_with_port(folder.name).lower() for folder in folders})
-        planned, outcomes = [], []
+        planned, outcomes, depth = [], [], max(map(_new_folders, folders), default=0)
         for folder in sorted({*folders, *(root / name for name in needed)}):
             try:
-                planned.append(_plan(folder, routing))
+                planned.append(_plan(folder, routing, depth))
             except (Invalid, OSError) as error:
                 outcomes.append(Outcome.failure(folder / FILE, error))
         return sorted(outcomes + _apply(planned), key=lambda outcome: outcome.path)
@@ -89,9 +89,19 @@ def _original(path: Path) -> tuple[bytes | None, Original]:
     return old, hosts_file.without_mirror(old)
 
 
-def _plan(folder: Path, routing: Routing) -> _Edit:
+def _new_folders(folder: Path) -> int:
+    try:
+        return _original(folder / FILE)[1].new_folders
+    except (Invalid, OSError):
+        return 0
+
+
+def _plan(folder: Path, routing: Routing, depth: int) -> _Edit:
+    """`depth` is how many folders earlier runs made. The files that remember that may be about to go."""
     path, registry = folder / FILE, _registry(folder)
     old, original = _original(path)
+    if original.new_folders:
+        original = replace(original, new_folders=max(original.new_folders, depth))
     mirrored, strict = routing.mirrors(registry), routing.is_strict(registry)
     implied = {} if original.text else _certificates(folder)
     stands_in = folder.name != DEFAULT and original.new_folders > 0 and original.data is None and not implied
@@ -112,7 +122,7 @@ def _server_note(registry: str | None, server: object) -> str:
     usual = {registry, "registry-1.docker.io"} if registry == DOCKER_HUB else {registry}
     if server.removeprefix("https://").rstrip("/") in usual:
         return ""
-    return f"it sets a server, so the daemon needs --upstream {registry}={server}"
+    return f"it sets a server: check that the daemon has --upstream {registry}={server}"
 
 
 def _plan_removal(path: Path, old: bytes, unmarked: str | None) -> _Edit:

@@ -1,3 +1,4 @@
+import errno
 import os
 import tempfile
 import tomllib
@@ -63,8 +64,19 @@ def test_missing_folders_are_made_and_taken_away_again(tmp_path):
     root = tmp_path / "containerd/certs.d"
     assert actions(install(root, excluded=["a.example"])) == {"_default": "created", "a.example": "created"}
     assert read(root, "_default") == {"host": {MIRROR: OURS}}
+    install(root, only=["b.example"])
     hosts_dir.remove(root)
     assert snapshot(tmp_path) == {}
+
+
+def test_a_full_disk_changes_nothing(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = snapshot(plant(tmp_path, {"a.example/hosts.toml": THEIRS}))
+    monkeypatch.setattr(os, "fsync", full)
+    assert {outcome.note for outcome in install(tmp_path)} == {"left alone: No space left on device"}
+    assert snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -259,7 +271,7 @@ def test_strict_mode_spares_the_registry_of_its_own_image(tmp_path):
 def test_a_server_that_the_daemon_would_not_find_is_pointed_out(tmp_path):
     usual = 'server = "https://registry-1.docker.io"\n'
     plant(tmp_path, {"a.example/hosts.toml": THEIRS, "docker.io/hosts.toml": usual})
-    notes = [outcome.note.rpartition("needs ")[2] for outcome in install(tmp_path)]
+    notes = [outcome.note.rpartition("has ")[2] for outcome in install(tmp_path)]
     assert notes == ["", "--upstream a.example=https://registry.example", ""]
 
 

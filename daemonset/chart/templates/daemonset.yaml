@@ -6,7 +6,7 @@
 {{- if and .Values.strict .Values.crio.containersDir }}
 {{- fail "strict works only with containerd: unset it, or crio.containersDir" }}
 {{- end }}
-{{- range $option, $value := dict "listen" "ports.mirror" "peer-listen" "ports.peer" "data-dir" "dataDir" "drain-timeout" "drainSeconds" }}
+{{- range $option, $value := dict "listen" "ports.mirror" "peer-listen" "ports.peer" "data-dir" "dataDir" "drain-timeout" "drainSeconds" "label" "labels on the Node" }}
 {{- if hasKey $.Values.options $option }}{{ fail (printf "set %s instead of options.%s" $value $option) }}{{ end }}
 {{- end }}
 apiVersion: apps/v1

@@ -1,0 +1,217 @@
+"""The chart's whole life on three kubelets, with containerd 1.6, 1.7 and 2.
+
+The tests are steps: they share one cluster and run in order, and after one fails the rest are skipped.
+"""
+
+from __future__ import annotations
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.kubernetes import image
+from tests.kubernetes.site import LOGIN, NAMESPACE, NODES, Site
+from tests.lab.client import Client
+from tests.lab.containerd import HOSTS_DIR, VERSIONS
+from tests.lab.host import LOOPBACK
+from tests.lab.images import MIB, busybox_image
+from tests.lab.needs import CHECKOUT
+from tests.lab.waiting import wait_for
+
+pytestmark = [pytest.mark.real, pytest.mark.alone, pytest.mark.timeout(900)]
+
+TAINT = "p2pimg/not-ready"
+BIG = (60 * MIB, 42 * MIB)
+SLOW = (48 * MIB,)
+
+
+def render(*options) -> str:
+    return LOOPBACK.run(CHECKOUT / "daemonset/render", *options).stdout
+
+
+@pytest.fixture(scope="module")
+def running_site(tmp_path_factory):
+    image.ingredients()
+    with ExitStack() as stack:
+        site = Site(stack, tmp_path_factory.mktemp("kubernetes"))
+        site.broken = False
+        yield site
+
+
+@pytest.fixture
+def site(running_site, request):
+    if running_site.broken:
+        pytest.skip("an earlier step failed")
+    failures = request.session.testsfailed
+    yield running_site
+    if request.session.testsfailed > failures:
+        running_site.broken = True
+        print(running_site.describe())
+
+
+def test_install_and_find_peers_by_the_services_name(site):
+    site.deploy()
+    site.wait_for_coordinators(3)
+    runtimes = [
+        n["status"]["nodeInfo"]["containerRuntimeVersion"] for n in site.cluster.get("/api/v1/nodes")["items"]
+    ]
+    assert all(f"//{version}." in runtime for version, runtime in zip(VERSIONS, runtimes, strict=True))
+    resolved = site.execute("node1", "getent", "hosts", "p2pimg.p2pimg.svc.cluster.local")
+    assert all(node.box.address in resolved for node in site.nodes.values())
+
+
+def test_a_cold_image_costs_one_copy_and_one_manifest(site):
+    big = busybox_image(BIG, "big")
+    site.start("big", site.registry.push("big:1", big), NODES)
+    site.finish("big", BIG, "big")
+    counts = site.registry.counts()
+    assert counts.manifest_gets == 1
+    assert sum(BIG) <= counts.blob_bytes <= big.size
+
+
+def test_a_private_image_needs_its_pull_secret(site):
+    reference = site.private.push("secret:1", busybox_image([MIB], "secret"))
+    login = ["--docker-server=private.test", f"--docker-username={LOGIN[0]}", f"--docker-password={LOGIN[1]}"]
+    site.cluster.kubectl("create", "secret", "docker-registry", "login", *login)
+    site.start("owner", reference, ["node1", "node2"], imagePullSecrets=[{"name": "login"}])
+    site.finish("owner", [MIB], "secret")
+    assert site.private.counts().manifest_gets == 1
+
+    site.start("stranger", reference, ["node3"])
+
+    def refusals() -> list[str]:
+        return [failure for failure in site.pull_failures("stranger") if reference in failure]
+
+    assert re.search("40[13] |authoriz|credentials", wait_for(refusals, "the refusal", interval=0.3)[0])
+    assert not {"running", "terminated"} & set(site.states("stranger")[0])
+    site.cluster.kubectl("delete", "pod", "stranger-node3", "--wait=false")
+
+
+def test_an_upgrade_in_the_middle_of_a_pull_loses_nothing(site):
+    key, before = site.key(), site.daemons()
+    cached = site.registry.push("cached:1", busybox_image([8 * MIB], "cached"))
+    with site.client("node1") as client:  # past containerd, so that only the daemon's cache has it
+        client.pull(cached)
+    site.cluster.kubectl("taint", "node", "node3", f"{TAINT}:NoSchedule", "unrelated=stays:NoSchedule")
+    slow, link = busybox_image(SLOW, "slow"), site.registry.host
+    reference, idle = site.registry.push("slow:1", slow), link.traffic()
+    link.shape(8, None)
+    site.start("slow", reference, ["node1", "node2"])
+    wait_for(lambda: link.traffic().since(idle).sent > 2 * MIB, "the pull to begin")
+
+    def stopping() -> bool:
+        pods = site.daemons()
+        return any("deletionTimestamp" in pods[node]["metadata"] for node in ("node1", "node2"))
+
+    with ThreadPoolExecutor(1) as pool:
+        upgraded = pool.submit(site.deploy, startupTaint={"key": TAINT}, maxUnavailable=2)
+        wait_for(stopping, "a pulling node's daemon to be replaced", interval=0.2)
+        assert link.traffic().since(idle).sent < SLOW[0] * 0.9
+        link.shape(60, None)
+        upgraded.result()
+    link.shape(None, None)
+    site.finish("slow", SLOW, "slow")
+    assert site.registry.counts().blob_bytes <= 1.5 * slow.size
+    assert site.key() == key
+    assert all(
+        pod["metadata"]["uid"] != before[node]["metadata"]["uid"] for node, pod in site.daemons().items()
+    )
+
+    site.wait_for_coordinators(3)
+    site.registry.reset_counts()
+    site.nodes["node1"].cri_pull(cached)
+    assert site.registry.counts().blob_bytes == 0
+
+
+def test_the_start_up_taint_is_lifted_and_no_other(site):
+    def taints() -> list[str]:
+        return [taint["key"] for taint in site.cluster.get("/api/v1/nodes/node3")["spec"]["taints"]]
+
+    wait_for(lambda: TAINT not in taints(), "the taint to be lifted", timeout=90, interval=0.3)
+    assert taints() == ["unrelated"]
+
+
+def test_with_the_registry_stopped_a_node_starts_an_image_it_never_had(site):
+    assert busybox_image(SLOW, "slow").layers[1].digest not in site.nodes["node3"].content()
+    site.registry.stop()
+    site.start("outage", "registry.test/slow:1", ["node3"])
+    site.finish("outage", SLOW, "slow")
+    site.registry.start()
+
+
+def test_commands_need_no_options_in_the_pod(site):
+    site.registry.push("warm:1", busybox_image([MIB], "warm"))
+    site.execute("node1", "p2pimg", "preheat", "other.test/warm:1")
+    status = site.execute("node2", "p2pimg", "status", "--json")
+    assert all(node in status for node in NODES)
+    site.registry.reset_counts()
+    for node in site.nodes.values():
+        node.cri_pull("other.test/warm:1")
+    assert site.registry.counts().blob_bytes == 0
+
+
+def test_coordinators_the_off_switch_and_new_nodes_without_cluster_dns(site):
+    site.cluster.kubectl("label", "node", "node1", "pool=system")
+    values = {
+        "coordinators": {"replicas": 1},
+        "bypass": {"nodePools": [{"pool": "system"}]},
+        "strict": True,
+        "publicListener": {"enabled": True},
+        "monitoring": {"exposeMetrics": True},
+        "maxUnavailable": "100%",
+    }
+    site.deploy(**values)
+    site.wait_for_coordinators(1)
+    assert site.hosts_folders()["node1"] == site.hosts_before["node1"]
+    strict = site.nodes["node2"].box.path(f"{HOSTS_DIR}/private.test/hosts.toml").read_text()
+    assert '\nserver = "http://127.0.0.1:5050"' in strict
+
+    # node3 comes back as a new node: it remembers no peer, and cluster DNS does not answer.
+    site.cluster.dns.kill()
+    old = site.daemons()["node3"]["metadata"]["name"]
+    data = site.nodes["node3"].box.path("/var/lib/p2pimg")
+    data.rename(data.with_name("p2pimg-before"))
+    site.cluster.kubectl("delete", "pod", "--namespace", NAMESPACE, old)
+    site.wait_for_coordinators(1)
+
+    outsider, address = site.cluster.network.hub, site.nodes["node3"].box.address
+    site.registry.reset_counts()
+    with Client(f"http://{address}:5054", "registry.test", host=outsider) as client:
+        client.pull("cached:1")
+    assert site.registry.counts().blob_bytes == 0
+    with Client(f"http://{address}:5053", host=outsider) as client:
+        assert b"p2pimg_received_bytes_total" in client.request("GET", "/metrics").body
+
+
+def test_uninstall_restores_every_hosts_folder_and_pulls_still_work(site):
+    assert site.hosts_folders() != site.hosts_before
+    site.cluster.helm("uninstall", "p2pimg", "--namespace", NAMESPACE, "--wait", "--timeout=3m")
+    assert site.hosts_folders() == site.hosts_before
+    assert site.cluster.kubectl("get", "ds,job,role,secret", "--namespace", NAMESPACE, "--output=name") == ""
+    site.start("after", site.registry.push("after:1", busybox_image([MIB], "after")), NODES)
+    site.finish("after", [MIB], "after")
+
+
+def test_the_api_server_accepts_the_kustomization_and_every_example(site):
+    trial = ["apply", "--dry-run=server", "--validate=strict"]
+    site.cluster.kubectl(*trial, "--kustomize", CHECKOUT / "daemonset")
+    for example in sorted((CHECKOUT / "daemonset/examples").glob("*.yaml")):
+        # The Prometheus Operator's kinds are not installed here.
+        manifests = render("--values", example, "--set=monitoring.podMonitor=false,monitoring.alerts=false")
+        site.cluster.kubectl(*trial, "--filename=-", input=manifests)
+
+
+def test_plain_manifests_keep_the_key_and_need_no_hook(site):
+    def apply(*options: str) -> None:
+        manifests = render("--set=image.repository=registry.test/p2pimg,maxUnavailable=3", *options)
+        site.cluster.kubectl("apply", "--filename=-", input=manifests)
+        site.cluster.kubectl("rollout", "status", "--namespace", NAMESPACE, "ds/p2pimg", "--timeout=3m")
+
+    site.cluster.start_dns()
+    apply()
+    key = site.key()
+    assert all(site.hosts_folders()[node] != site.hosts_before[node] for node in NODES)
+    apply("--set=bypass.all=true")
+    assert (site.hosts_folders(), site.key()) == (site.hosts_before, key)
