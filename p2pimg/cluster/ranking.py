@@ -46,6 +46,12 @@ class Rings:
         for ring, place in zip(self._rings, _places(address), strict=True):
             del ring[bisect_left(ring, place)]
 
+    def predecessor(self, address: str, ring: int) -> str:
+        """Empty if there is no other node."""
+        places = self._rings[ring]
+        other = places[bisect_left(places, _places(address)[ring]) - 1][1] if places else ""
+        return "" if other == address else other
+
     def neighbours(self, address: str, avoid: Container[str] = ()) -> list[str]:
         found: dict[str, None] = {}
         for ring, place in zip(self._rings, _places(address), strict=True):

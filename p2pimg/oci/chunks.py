@@ -15,7 +15,7 @@ from blake3 import blake3
 from p2pimg.oci.errors import Invalid
 
 SMALL_BLOB = 1 << 20  # up to here a blob is one chunk, and not worth a torrent
-MIN_CHUNK = 512 << 10
+MIN_CHUNK = 1 << 20
 MAX_CHUNK = 64 << 20
 MIN_PIECE = 32 << 10
 MAX_BLOB = 1 << 40
@@ -42,7 +42,7 @@ class Layout:
             raise Invalid(f"a blob of {size} bytes is outside the limit of 1 TiB", "SIZE_INVALID")
         if size <= SMALL_BLOB:
             return cls(size, SMALL_BLOB, SMALL_BLOB, 1)
-        chunk = min(max(1 << (size.bit_length() - 7), MIN_CHUNK), MAX_CHUNK)
+        chunk = min(max(1 << (size.bit_length() - 6), MIN_CHUNK), MAX_CHUNK)
         return cls(size, chunk, max(chunk // 64, MIN_PIECE), -(-size // chunk))
 
     @property

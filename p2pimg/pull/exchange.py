@@ -6,7 +6,6 @@ another zone, and the repair of a chunk that the swarm has stopped delivering.
 
 import asyncio
 import logging
-import random
 import time
 from dataclasses import dataclass
 
@@ -15,8 +14,8 @@ from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.errors import Corrupt, Error, NotFound
 from p2pimg.pull.neighbour import Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
-from p2pimg.pull.offers import WINDOW
 from p2pimg.pull.parts import Parts
+from p2pimg.pull.sources import BACKLOG, PER_SOURCE
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Inflow
@@ -26,117 +25,118 @@ from p2pimg.swarm.session import Torrent
 
 log = logging.getLogger(__name__)
 
-STARVING_AFTER = 1.0
-REPAIR_IDLE_AFTER = 2.0  # when the swarm brings this node nothing at all
-REPAIR_BUSY_AFTER = 8.0  # when it is only busy with other chunks
+REPAIR_AFTER = 2.0  # without a byte, from a source that has the whole chunk
+REPAIR_PATIENTLY_AFTER = 6.0  # if the source is waiting for it too, or this node is busy with other chunks
 _SEED_LINGER = 2.0
-_FETCHES_PER_NEIGHBOUR = 3
 
 
 @dataclass(slots=True)
 class _Download:
-    progressed: float | None = None
-    available: float | None = None  # since when a neighbour has had it for us
+    source: Neighbour
+    began: float
+    progressed: float
+    helper: Neighbour | None = None
     work: asyncio.Task[None] | None = None  # being fetched over HTTP, or verified
-    http_only: bool = False
 
 
 class Exchange:
     def __init__(self, parts: Parts, blob: Blob, stock: Stock, around: Neighbourhood, tasks: Tasks) -> None:
+        self.coming = 0
+        self.live = 0
         self._parts, self._blob, self._stock, self._around, self._tasks = parts, blob, stock, around, tasks
         self._downloads: dict[int, _Download] = {}
         self._torrents: dict[int, Torrent] = {}
         self._needed_at: dict[int, float] = {}
         self._checking = 0
+        self._http_only = 0
         self._swarm_worked = False
+        self._typical = 1.0  # seconds that a chunk takes
 
     def moving(self, now: float) -> int:
         """Chunks that are arriving at this moment."""
-        return sum(
-            1 << index
-            for index, download in self._downloads.items()
-            if download.work or (download.progressed and now - download.progressed < REPAIR_IDLE_AFTER)
-        )
+        return sum(1 << i for i, d in self._downloads.items() if d.work or now - d.progressed < REPAIR_AFTER)
 
-    def fetch(self, now: float) -> tuple[int, int]:
-        """Keeps the window of downloads going. Gives the chunks wanted, and those starving."""
-        stock, neighbours = self._stock, list(self._around.members.values())
-        for index in [index for index in self._downloads if stock.have >> index & 1]:
-            del self._downloads[index]
-            if (torrent := self._torrents.get(index)) and torrent.missing:
-                self._retire(index)  # it came another way; it is added again as a seed if anyone wants it
-        for index in indexes(lowest(stock.known & ~stock.have, WINDOW)):
-            if index not in self._downloads and len(self._downloads) < 2 * WINDOW:
-                self._downloads[index] = _Download()
-        swarming = [n for n in neighbours if n.swarms]
-        wants = starving = 0
-        for index, download in self._downloads.items():
-            bit = 1 << index
-            wants |= bit
-            if download.work:
+    def fetch(self, now: float) -> None:
+        stock, neighbours = self._stock, self._around.members.values()
+        for index in indexes(self.coming & stock.have):  # it came another way
+            self._end(index, keep_torrent=False)
+        for index, source in self._around.sources.choose(
+            now, stock.known, stock.have, self.coming, neighbours
+        ):
+            self._begin(now, index, source)
+
+    def watch(self, now: float) -> None:
+        """Finds another source for each chunk that is stuck, or far slower than the rest."""
+        neighbours, sources, swarm = self._around.members, self._around.sources, self._parts.swarm
+        for index, download in list(self._downloads.items()):
+            source, bit = download.source, 1 << index
+            if download.work or not swarm:
                 continue
-            sources = [n for n in neighbours if n.open & bit]
-            download.available = (download.available or now) if sources else None
-            if not sources and now - (download.progressed or 0) > STARVING_AFTER:
-                starving |= bit
-            if sources and (download.http_only or not any(n.swarms for n in sources)):
-                self._fetch_over_http(index, download, sources)
-            elif sources and self._has_stalled(now, download):
-                self._repair(index, download, sources)
-            elif swarming and not download.http_only:
-                self._join_swarm(index, [n.swarm_address for n in swarming if not n.closed & bit])
-        return wants, starving
+            gone = neighbours.get(source.address) is not source or not source.offer & bit
+            ours = (source.have & bit and now - swarm.last_progress > 1) or source.silent > 6
+            if gone and not download.helper:
+                self._end(index, keep_torrent=False)
+            elif now - download.progressed > (REPAIR_AFTER if ours else REPAIR_PATIENTLY_AFTER):
+                self._end(index, keep_torrent=False)
+                if other := sources.second_source(index, neighbours.values(), desperate=True):
+                    log.debug("repairing a chunk", extra={"digest": self._blob.digest, "peer": other.address})
+                    self._parts.traffic.events["repair"] += 1
+                    source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
+                    self._http_only |= bit
+                    self._begin(now, index, other)
+            elif not download.helper and (source.have & bit or source.busy):
+                overdue = now - download.began > 1 + 3 * self._typical
+                other = (
+                    sources.second_source(index, neighbours.values(), desperate=False) if overdue else None
+                )
+                if other and other.swarms:
+                    download.helper = other
+                    other.taking |= bit
+                    swarm.dial(self._torrents[index], other.swarm_address)
 
     def seed(self, now: float) -> None:
-        """Keeps a torrent for each held chunk that a neighbour is about to take, and for no other."""
+        """Keeps a torrent for each held chunk that a neighbour is taking or is about to, and for no other."""
         stock, swarm = self._stock, self._parts.swarm
-        takers: dict[Address, int] = {}
-        needed = lacking = 0
-        for n in self._around.members.values():
-            if n.swarms:
-                allowed = stock.have & ~n.have & ~self._around.closed_to(n)
-                takers[n.swarm_address] = allowed & n.wants
-                needed |= allowed & (n.wants | n.granted)
-                lacking |= allowed
-        for index in indexes(needed):
-            self._needed_at[index] = now
-            if index in self._torrents or not swarm:
-                continue
+        takers = [n for n in self._around.members.values() if n.swarms and not n.complete]
+        needed = 0
+        for n in takers:
+            held = stock.have & ~n.have
+            needed |= held & n.takes | (lowest(held, BACKLOG + PER_SOURCE // 2) if n.follows else 0)
+        for index in indexes(needed & ~self.live if swarm else 0):
             if stock.checked >> index & 1:
-                dial = [address for address, wants in takers.items() if wants >> index & 1]
-                if torrent := swarm.add(self._blob, stock.chunks[index], self, seed=True, dial=dial):
-                    self._torrents[index] = torrent
+                self._add(index, [n.swarm_address for n in takers if n.takes >> index & 1], seed=True)
             elif not self._checking >> index & 1:
                 self._checking |= 1 << index
                 self._tasks.spawn(self._check_before_seeding(index))
-        for index in [index for index in self._torrents if (stock.have & ~needed) >> index & 1]:
-            if not lacking >> index & 1 or now - self._needed_at.setdefault(index, now) > _SEED_LINGER:
+        for index in indexes(self.live & stock.have):
+            if needed >> index & 1:
+                self._needed_at[index] = now
+            # It lingers, since a neighbour's word that it is taking the chunk may still be on its way.
+            elif now - self._needed_at.setdefault(index, now) > _SEED_LINGER or not takers:
                 self._retire(index)
 
     def close(self) -> None:
         for index in list(self._torrents):
             self._retire(index)
 
-    def piece_arrived(self, index: int) -> None:
+    def bytes_arrived(self, index: int) -> None:
         if download := self._downloads.get(index):
             self._stock.progressed = download.progressed = time.monotonic()
             self._swarm_worked = True
 
     def chunk_arrived(self, index: int) -> None:
+        self.bytes_arrived(index)
         if (download := self._downloads.get(index)) and not download.work:
             download.work = self._tasks.spawn(self._accept(index, download))
 
-    def piece_corrupt(self, index: int, sender: Address | None) -> None:
-        if sender is None:
+    def piece_corrupt(self, index: int) -> None:
+        if (download := self._downloads.get(index)) and not download.work:
             self._parts.traffic.corrupt["swarm"] += 1
-            if download := self._downloads.get(index):
-                download.http_only = True  # which names the sender for certain
-            return
-        neighbours = list(self._around.members.values())
-        exact = [n for n in neighbours if n.swarm_address == sender]
-        # A peer that dialled us is known by its host alone.
-        if len(senders := exact or [n for n in neighbours if n.swarm_address.host == sender.host]) == 1:
-            self._around.blame(senders[0])
+            self._http_only |= 1 << index
+            self._end(index, keep_torrent=False)
+            if not download.helper:  # else either may have sent it
+                self._around.blame(download.source)
+            self._stock.on_change()
 
     def disk_failed(self, index: int, reason: str) -> None:
         if self._stock.have >> index & 1:
@@ -144,41 +144,44 @@ class Exchange:
         else:
             self._stock.fail(NoRoom(f"can't write to the cache: {reason}"))
 
-    def _join_swarm(self, index: int, peers: list[Address]) -> None:
+    def _begin(self, now: float, index: int, source: Neighbour) -> None:
+        bit, download = 1 << index, _Download(source, now, now)
+        if source.swarms and not self._http_only & bit:
+            # Followers too, in case they were taking this chunk before it had to be started again.
+            takers = [n.swarm_address for n in self._around.members.values() if n.swarms and n.takes & bit]
+            self._add(index, [source.swarm_address, *takers], seed=False)
+        if not self.live & bit:
+            if not source.have & bit:
+                return
+            download.work = self._tasks.spawn(self._get(index, source))
+        self._downloads[index] = download
+        self.coming |= bit
+        source.taking |= bit
+
+    def _end(self, index: int, *, keep_torrent: bool) -> None:
+        if download := self._downloads.pop(index, None):
+            self.coming &= ~(1 << index)
+            for source in filter(None, (download.source, download.helper)):
+                source.taking &= ~(1 << index)
+            if not keep_torrent:
+                self._retire(index)
+
+    def _add(self, index: int, dial: list[Address], *, seed: bool) -> None:
         """A neighbour without the torrent refuses, and dials back when it adds it."""
         swarm = self._parts.swarm
-        assert swarm
-        if torrent := self._torrents.get(index):
-            for peer in peers:
-                swarm.dial(torrent, peer)
-        elif torrent := swarm.add(self._blob, self._stock.chunks[index], self, seed=False, dial=peers):
+        if swarm and (
+            torrent := swarm.add(self._blob, self._stock.chunks[index], self, seed=seed, dial=dial)
+        ):
             self._torrents[index] = torrent
+            self.live |= 1 << index
 
-    def _has_stalled(self, now: float, download: _Download) -> bool:
-        swarm = self._parts.swarm
-        busy = swarm and now - swarm.last_piece < 1
-        waited = now - max(download.available or now, download.progressed or 0)
-        return waited > (REPAIR_BUSY_AFTER if busy else REPAIR_IDLE_AFTER)
+    def _retire(self, index: int) -> None:
+        self._needed_at.pop(index, None)
+        self.live &= ~(1 << index)
+        if (torrent := self._torrents.pop(index, None)) and self._parts.swarm:
+            self._parts.swarm.remove(torrent)
 
-    def _repair(self, index: int, download: _Download, sources: list[Neighbour]) -> None:
-        if source := self._fetch_over_http(index, download, sources):
-            self._parts.traffic.events["repair"] += 1
-            log.debug(
-                "repairing a chunk",
-                extra={"digest": self._blob.digest, "chunk": index, "peer": source.address},
-            )
-            source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
-
-    def _fetch_over_http(self, index: int, download: _Download, sources: list[Neighbour]) -> Neighbour | None:
-        source = min(sources, key=lambda n: (not n.local, n.silent > 6, n.fetching, random.random()))
-        if source.fetching >= _FETCHES_PER_NEIGHBOUR:
-            return None
-        source.fetching += 1
-        self._retire(index)
-        download.work = self._tasks.spawn(self._get(index, download, source))
-        return source
-
-    async def _get(self, index: int, download: _Download, source: Neighbour) -> None:
+    async def _get(self, index: int, source: Neighbour) -> None:
         chunk, traffic = self._stock.chunks[index], self._parts.traffic
         try:
             async with self._parts.network.get(
@@ -204,8 +207,7 @@ class Exchange:
             if isinstance(error, NotFound) or source.failures >= 2:
                 self._around.drop(source, str(error))
         finally:
-            source.fetching -= 1
-            download.work = None
+            self._end(index, keep_torrent=True)
             self._stock.on_change()
 
     async def _accept(self, index: int, download: _Download) -> None:
@@ -214,15 +216,16 @@ class Exchange:
             await self._blob.check(chunk)
             await self._blob.note(chunk)
             self._parts.traffic.received["swarm"] += chunk.length
+            self._typical += (time.monotonic() - download.began - self._typical) / 4
             self._stock.add(chunk, scarce=False)
         except NoRoom as error:
             self._stock.fail(error)
         except Corrupt:
             self._parts.traffic.corrupt["swarm"] += 1
             self._retire(index)
-            download.http_only = True
+            self._http_only |= 1 << index
         finally:
-            download.work = None
+            self._end(index, keep_torrent=True)
             self._stock.on_change()
 
     async def _check_before_seeding(self, index: int) -> None:
@@ -238,8 +241,3 @@ class Exchange:
     def _found_damage(self, error: Corrupt) -> None:
         self._parts.traffic.corrupt["disk"] += not self._stock.failure
         self._stock.fail(error)
-
-    def _retire(self, index: int) -> None:
-        self._needed_at.pop(index, None)
-        if (torrent := self._torrents.pop(index, None)) and self._parts.swarm:
-            self._parts.swarm.remove(torrent)

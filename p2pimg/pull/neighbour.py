@@ -18,7 +18,10 @@ class Mood(IntEnum):
 
 
 class State(Call[None], array_like=True):
-    """Sent on every change, and each second. Sets of chunks are little-endian bit fields."""
+    """Sent at once when the receiver is waiting for it, else each second.
+
+    Sets of chunks are little-endian bit fields. Fields go by position, so new ones come last.
+    """
 
     digest: Digest
     size: int
@@ -27,11 +30,16 @@ class State(Call[None], array_like=True):
     swarm: bytes = b""  # equal on nodes whose torrents fit each other. Empty: fetch from me over HTTP
     known: bytes = b""
     have: bytes = b""
-    closed: bytes = b""  # held, but offered to another neighbour: get it from the swarm
-    wants: bytes = b""
-    starving: bytes = b""  # wanted, and on its way from nobody
-    alone: bool = False  # no other neighbour of mine is pulling
+    scarce: bytes = b""  # held, but not from this zone's swarm: leave them to my follower
+    coming: bytes = b""
+    live: bytes = b""  # I have a torrent for these
+    takes: bytes = b""  # I am fetching these from you
+    follows: bool = False  # you are my predecessor
+    eager: bool = False  # I may take from you, so tell me of new chunks at once
+    busy: bool = False  # I am behind my predecessor, so don't wait for me
+    invites: bool = False  # you may take my scarce chunks
     orphan: bool = False  # I have just given up the lease
+    load: int = 0  # chunks that I hold and am sending
     seal: bytes = b""
     chunks: list[Chunk] = []
 
@@ -56,18 +64,25 @@ class Neighbour:
     local: bool = True
     swarms: bool = False
     complete: bool = False
-    alone: bool = False
     known: int = 0
     have: int = 0
-    closed: int = 0
-    wants: int = 0
-    starving: int = 0
+    scarce: int = 0
+    coming: int = 0
+    live: int = 0
+    takes: int = 0
+    follows: bool = False
+    eager: bool = False
+    busy: bool = False
+    invites: bool = False
+    load: int = 0
     # What this node did:
-    granted: int = 0
+    taking: int = 0
     listed: int = 0  # entries sent to it
     listed_before: int = 0
     told: tuple[object, ...] = ()
-    fetching: int = 0
+    told_offer: int = 0
+    told_taking: int = 0
+    due: bool = False
     failures: int = 0
     repairs: int = 0
     swarm_address: Address = field(init=False)
@@ -77,5 +92,6 @@ class Neighbour:
         self.swarm_address = Address(host, port + 1)
 
     @property
-    def open(self) -> int:
-        return self.have & ~self.closed
+    def offer(self) -> int:
+        """Over the swarm, a chunk can be taken while it is still arriving."""
+        return self.have | self.live if self.swarms else self.have

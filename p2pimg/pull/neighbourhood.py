@@ -10,6 +10,7 @@ from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.neighbour import Mood, Neighbour, State, to_bits, to_bytes
+from p2pimg.pull.sources import LARGE_SWARM, Invitations, Sources
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
 
@@ -28,14 +29,16 @@ _TINY = 64 << 10  # not worth an extra hop to spare its holder
 class Neighbourhood:
     def __init__(self, network: Network, suspects: Suspects, digest: Digest, stock: Stock, zone: str) -> None:
         self.members: dict[str, Neighbour] = {}
+        self.sources = Sources(network.address, stock.layout.count)
         self.swarm = b""
         self.needs_coordinator = False  # a neighbour was lost, or the lease is free
         self.orphan_until = 0.0
         self._network, self._suspects = network, suspects
         self._digest, self._stock, self._zone = digest, stock, zone
         self._avoided: dict[str, float] = {}
+        self._invitations = Invitations()
         self._rechoose = False
-        self._ticks = 0
+        self._large = False
 
     @property
     def held(self) -> int:
@@ -52,7 +55,8 @@ class Neighbourhood:
         self._avoided = {address: until for address, until in self._avoided.items() if now < until}
         return [*self._avoided, *self._suspects.avoided(now)][-_MAX_AVOIDED:]
 
-    def meet(self, neighbours: Iterable[str], sources: Iterable[str]) -> None:
+    def meet(self, neighbours: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
+        self._large |= pullers > LARGE_SWARM
         avoided, sources = self.avoided(), list(sources)
         for neighbour in self.members.values() if sources else ():
             neighbour.pinned = False
@@ -94,63 +98,76 @@ class Neighbourhood:
         else:
             self._update(neighbour, state)
 
-    def tick(self) -> None:
-        self._ticks += 1
-        for neighbour in list(self.members.values()):
-            neighbour.silent += 1
-            if neighbour.silent > SILENCE or self._network.is_down(neighbour.address):
-                self.drop(neighbour, "it does not answer")
-            elif self._ticks % _KEEP_ALIVE == 0:
-                neighbour.told = ()
-                if self._ticks % (2 * _KEEP_ALIVE) == 0:  # entries that it has not confirmed were lost
-                    neighbour.listed_before = neighbour.listed = neighbour.listed & ~neighbour.listed_before
+    def tick(self, number: int) -> None:
+        """`number` is the same for all of a node's blobs, so that their news leaves in one message."""
+        for n in list(self.members.values()):
+            n.silent += 1
+            if n.silent > SILENCE or self._network.is_down(n.address):
+                self.drop(n, "it does not answer")
+            close = n.follows or n.takes or n.taking or n is self.sources.predecessor
+            n.due |= number % (_KEEP_ALIVE // 2 if close else _KEEP_ALIVE) == 0
+            if number % (2 * _KEEP_ALIVE) == 0:  # entries that it has not confirmed were lost
+                n.listed_before = n.listed = n.listed & ~n.listed_before
 
     def choose(self) -> None:
         """Keep the nearest on each ring. A node that has everything wants nobody, and only answers."""
-        if self._rechoose or self._stock.complete:
+        done = self._stock.complete
+        if self._rechoose or (done and self.sources.predecessor):
             self._rechoose = False
-            local = [] if self._stock.complete else [n.address for n in self.members.values() if n.local]
-            nearest = Rings(local).neighbours(self._network.address)
-            for neighbour in self.members.values():
-                neighbour.wanted = not self._stock.complete and (
-                    neighbour.pinned or neighbour.address in nearest
-                )
-        for neighbour in [n for n in self.members.values() if not n.wanted and not n.linked]:
-            del self.members[neighbour.address]
-            if neighbour.heard or neighbour.told:
-                self._network.tell(neighbour.address, State(self._digest, self._stock.layout.size, Mood.BYE))
+            rings = Rings([] if done else [n.address for n in self.members.values() if n.local])
+            nearest = rings.neighbours(self._network.address)
+            for n in self.members.values():
+                n.wanted = not done and (n.pinned or n.address in nearest)
+            self.sources.predecessor = self.members.get(rings.predecessor(self._network.address, 0))
+            self.sources.shortcut = self.members.get(
+                rings.predecessor(self._network.address, 1) if self._large else ""
+            )
+        for n in [n for n in self.members.values() if (done or not n.wanted) and not n.linked]:
+            del self.members[n.address]
+            if n.heard or n.told:
+                self._network.tell(n.address, State(self._digest, self._stock.layout.size, Mood.BYE))
 
-    def closed_to(self, neighbour: Neighbour) -> int:
-        if not neighbour.local or self._stock.layout.size <= _TINY:
-            return 0
-        return self._stock.scarce & ~neighbour.granted & ~neighbour.have
-
-    def tell(self, wants: int, starving: int) -> None:
-        stock, pullers = self._stock, len(self.pullers())
-        orphan = time.monotonic() < self.orphan_until
-        for n in self.members.values():
+    def tell(self, now: float, coming: int, live: int) -> None:
+        stock, sources, members = self._stock, self.sources, self.members.values()
+        scarce = stock.scarce if stock.layout.size > _TINY else 0
+        self._invitations.decide(now, scarce, members)
+        offer, orphan = stock.have | live, now < self.orphan_until
+        for n in members:
+            follows, invites = n is sources.predecessor, n is self._invitations.guest
+            eager = n.wanted and (follows or sources.needy or n.pinned or n is sources.shortcut)
+            delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
+            urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay)
+            waits = n.eager or invites
+            news = (offer if n.swarms else stock.have) & ~n.told_offer & ~n.have
             unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
-            closed, alone = self.closed_to(n), not stock.complete and not pullers
-            news = (n.wanted, stock.have, closed, wants, starving & n.closed, alone, orphan, stock.seal)
-            if unlisted or news != n.told:
-                n.told, n.listed = news, n.listed | unlisted
-                state = State(
-                    self._digest,
-                    stock.layout.size,
-                    Mood.LINKED if n.wanted else Mood.WILLING,
-                    self._zone,
-                    self.swarm,
-                    to_bytes(stock.known),
-                    to_bytes(stock.have),
-                    to_bytes(closed),
-                    to_bytes(wants),
-                    to_bytes(starving & n.closed),
-                    alone,
-                    orphan,
-                    stock.seal,
-                    [stock.chunks[index] for index in indexes(unlisted)],
-                )
-                self._network.tell(n.address, state)
+            # It can't have a torrent ready for a chunk unless it has said so.
+            asking = n.taking & ~n.told_taking & ~n.live and n.swarms
+            if not (n.due or urgent != n.told or asking or (waits and (news or unlisted))):
+                continue
+            n.due, n.told, n.listed = False, urgent, n.listed | unlisted
+            n.told_offer, n.told_taking = offer if n.swarms else stock.have, n.taking
+            state = State(
+                self._digest,
+                stock.layout.size,
+                Mood.LINKED if n.wanted else Mood.WILLING,
+                self._zone,
+                self.swarm,
+                to_bytes(stock.known),
+                to_bytes(stock.have),
+                to_bytes(scarce),
+                to_bytes(coming),
+                to_bytes(live),
+                to_bytes(n.taking),
+                follows,
+                eager,
+                sources.busy,
+                invites,
+                orphan,
+                sum((other.takes & stock.have).bit_count() for other in members),
+                stock.seal,
+                [stock.chunks[index] for index in indexes(unlisted)],
+            )
+            self._network.tell(n.address, state)
 
     def leave(self, mood: Mood) -> None:
         for address in self.members:
@@ -178,12 +195,14 @@ class Neighbourhood:
     def _update(self, n: Neighbour, state: State) -> None:
         everything = self._stock.layout.all
         self._rechoose |= not n.heard
+        n.due |= not n.heard
         self._avoided.pop(n.address, None)
-        n.heard, n.silent, n.linked, n.alone = True, 0, state.mood == Mood.LINKED, state.alone
+        n.heard, n.silent, n.linked = True, 0, state.mood == Mood.LINKED
         n.local = state.zone == self._zone
         n.swarms = n.local and bool(self.swarm) and state.swarm == self.swarm and n.repairs < 3
-        n.known, n.have = to_bits(state.known) & everything, to_bits(state.have) & everything
-        n.closed, n.wants = to_bits(state.closed) & everything, to_bits(state.wants) & everything
-        n.starving, n.complete = to_bits(state.starving) & everything, n.have == everything
+        sets = (state.known, state.have, state.scarce, state.coming, state.live, state.takes)
+        n.known, n.have, n.scarce, n.coming, n.live, n.takes = (to_bits(bits) & everything for bits in sets)
+        n.follows, n.eager, n.busy, n.invites = state.follows, state.eager, state.busy, state.invites
+        n.load, n.complete = state.load, n.have == everything
         self.needs_coordinator |= state.orphan
         self._stock.learn(state.chunks, state.seal)

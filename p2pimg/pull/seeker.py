@@ -58,7 +58,7 @@ class Seeker:
             if self._should_join():
                 await self._join()
             else:
-                await stock.bell.wait(0.1)
+                await stock.bell.wait(0.25)
         stock.check_seal()
 
     def check_deadline(self, now: float) -> None:
@@ -107,7 +107,7 @@ class Seeker:
             return
         finally:
             self._joined = time.monotonic() + (0 if first else random.uniform(0, 0.2))
-        self._around.meet(placement.neighbours, placement.sources)
+        self._around.meet(placement.neighbours, placement.sources, placement.pullers)
         self._stock.on_change()
         if placement.lease and await self._nobody_else_has_it():
             await self._read(placement)

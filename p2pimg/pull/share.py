@@ -17,7 +17,6 @@ from p2pimg.pull.access import Access
 from p2pimg.pull.exchange import Exchange
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
-from p2pimg.pull.offers import Offers
 from p2pimg.pull.parts import Parts
 from p2pimg.pull.reader import Habits
 from p2pimg.pull.seeker import Seeker
@@ -28,7 +27,6 @@ from p2pimg.store.blob import Blob
 
 log = logging.getLogger(__name__)
 
-_STEP = 0.01  # changes within this time share one round of messages
 _LINGER = 4  # ticks without a neighbour
 _MAX_SOURCES = 8
 
@@ -39,7 +37,6 @@ class Community:
 
     suspects: Suspects = field(default_factory=Suspects)
     habits: Habits = field(default_factory=Habits)
-    turns: dict[str, float] = field(default_factory=dict)
     leaving: bool = False
 
 
@@ -57,7 +54,6 @@ class Share:
         # The first source that the registry served, and its login's age. None if this node is not reading.
         self.first_answer: asyncio.Future[tuple[tuple[Repository, Login], float] | None] = asyncio.Future()
         self._exchange: Exchange | None = None
-        self._offers = Offers(community.turns)
         self._wake = Bell()
         self._dirty = False
         self.stock.on_change = self._poke
@@ -146,27 +142,26 @@ class Share:
 
     async def _loop(self) -> None:
         stock, around = self.stock, self.around
-        next_tick, lonely = time.monotonic() + TICK, 0
+        tick, lonely = int(time.monotonic() / TICK), 0
         while not stock.failure and lonely < _LINGER:
-            now = time.monotonic()
-            if now >= next_tick:
-                next_tick = now + TICK
-                around.tick()
-                lonely = lonely + 1 if stock.complete and not around.members else 0
-                if not stock.complete and self._exchange:
-                    self.seeker.check_deadline(now)
+            now, exchange = time.monotonic(), self._exchange
             self._dirty = False
+            if (due := int(now / TICK + 0.02)) > tick:
+                tick = due
+                around.tick(tick)
+                lonely = lonely + 1 if stock.complete and not around.members else 0
+                if exchange and not stock.complete:
+                    exchange.watch(now)
+                    self.seeker.check_deadline(now)
             around.choose()
-            wants = starving = 0
-            if self._exchange:
-                wants, starving = self._exchange.fetch(now)
-                local = [neighbour for neighbour in around.members.values() if neighbour.local]
-                self._offers.decide(now, stock.scarce, stock.known, local)
-                self._exchange.seed(now)
-            around.tell(wants, starving)
-            await asyncio.sleep(_STEP)
-            if not self._dirty:
-                await self._wake.wait(max(0, next_tick - time.monotonic()))
+            if exchange:
+                exchange.fetch(now)
+                exchange.seed(now)
+            around.tell(now, exchange.coming if exchange else 0, exchange.live if exchange else 0)
+            if self._dirty:
+                await asyncio.sleep(0)
+            else:
+                await self._wake.wait(max(0, (tick + 1) * TICK - time.monotonic()))
 
     def _poke(self) -> None:
         self._dirty = True

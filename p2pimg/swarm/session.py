@@ -20,16 +20,16 @@ from p2pimg.swarm.torrents import describe
 log = logging.getLogger(__name__)
 
 MAX_TORRENTS = 1024
-_POLL = 0.25
+_POLL = 0.5
 
 
 class Watcher(Protocol):
-    def piece_arrived(self, index: int) -> None: ...
+    def bytes_arrived(self, index: int) -> None: ...
 
     def chunk_arrived(self, index: int) -> None:
         """All its pieces are in the file. BLAKE3 has not been checked."""
 
-    def piece_corrupt(self, index: int, sender: Address | None) -> None: ...
+    def piece_corrupt(self, index: int) -> None: ...
 
     def disk_failed(self, index: int, reason: str) -> None: ...
 
@@ -39,9 +39,10 @@ class Meter(Protocol):
 
 
 class Torrent:
-    def __init__(self, key: bytes, index: int, missing: int, watcher: Watcher) -> None:
+    def __init__(self, key: bytes, index: int, seed: bool, watcher: Watcher) -> None:
         self.key, self.index, self.watcher = key, index, watcher
-        self.missing = missing
+        self.seed = seed
+        self.received = 0
         self.dialled: set[Address] = set()
         self.handle: Any = None
         self.late: list[Address] = []  # to dial once there is a handle
@@ -55,7 +56,7 @@ class Swarm:
         self.port = listen.port
         self.torrents: dict[bytes, Torrent] = {}
         self.silent_polls = 0  # how long libtorrent's thread has not answered
-        self.last_piece = 0.0
+        self.last_progress = 0.0
         self.secret = b""
         self.identity = "", ""  # certificate and private key, for TLS
         self._listen, self._meter = listen, meter
@@ -68,11 +69,11 @@ class Swarm:
         self._rate = 0.0
         self._tuning = settings.for_rate(0)
         self._handlers = {
-            lt.piece_finished_alert: self._on_piece,
+            lt.torrent_finished_alert: self._on_finished,
+            lt.state_update_alert: self._on_updates,
             lt.add_torrent_alert: self._on_added,
             lt.session_stats_alert: self._on_stats,
             lt.hash_failed_alert: self._on_corrupt,
-            lt.peer_ban_alert: self._on_corrupt,
             lt.file_error_alert: self._on_disk_error,
         }
 
@@ -110,6 +111,8 @@ class Swarm:
             while True:
                 self.silent_polls += 1
                 self._session.post_session_stats()
+                if self.torrents:
+                    self._session.post_torrent_updates(0)
                 await asyncio.sleep(_POLL if self.torrents or self._rate > 1000 else 1)
                 self._drain(ours)
         finally:
@@ -129,9 +132,9 @@ class Swarm:
         if len(self.torrents) >= MAX_TORRENTS or not self._session:
             return None
         params = describe(blob, chunk, self.secret, self.identity[0] if self.tls else None)
-        pieces = len(chunk.pieces) // 20
-        params.have_pieces = [seed] * pieces
-        torrent = Torrent(params.ti.info_hashes().v1.to_bytes(), chunk.index, 0 if seed else pieces, watcher)
+        params.have_pieces = [seed] * (len(chunk.pieces) // 20)
+        params.flags |= 0 if seed else lt.torrent_flags.update_subscribe
+        torrent = Torrent(params.ti.info_hashes().v1.to_bytes(), chunk.index, seed, watcher)
         torrent.dialled.update(dial)
         if self.tls:  # it can't dial before it has its certificate
             params.flags |= lt.torrent_flags.paused
@@ -182,18 +185,21 @@ class Swarm:
         if self.tls:
             torrent.handle.resume()
 
-    def _on_piece(self, alert: Any) -> None:
-        if (torrent := self._torrent_of(alert)) and torrent.missing:
-            self.last_piece = time.monotonic()
-            torrent.missing -= 1
-            torrent.watcher.piece_arrived(torrent.index)
-            if not torrent.missing:
-                torrent.watcher.chunk_arrived(torrent.index)
+    def _on_finished(self, alert: Any) -> None:
+        if (torrent := self._torrent_of(alert)) and not torrent.seed:
+            torrent.seed, self.last_progress = True, time.monotonic()
+            torrent.watcher.chunk_arrived(torrent.index)
+
+    def _on_updates(self, alert: Any) -> None:
+        """Polled, since an alert for each piece would wake the loop dozens of times per chunk."""
+        for status in alert.status:
+            if (torrent := self._torrent_of(status)) and status.total_done > torrent.received:
+                torrent.received, self.last_progress = status.total_done, time.monotonic()
+                torrent.watcher.bytes_arrived(torrent.index)
 
     def _on_corrupt(self, alert: Any) -> None:
         if torrent := self._torrent_of(alert):
-            sender = Address.of(*alert.endpoint) if isinstance(alert, lt.peer_ban_alert) else None
-            torrent.watcher.piece_corrupt(torrent.index, sender)
+            torrent.watcher.piece_corrupt(torrent.index)
 
     def _on_disk_error(self, alert: Any) -> None:
         if torrent := self._torrent_of(alert):

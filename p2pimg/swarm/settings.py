@@ -20,7 +20,7 @@ OFFLINE = {
 
 def for_rate(rate: float) -> dict[str, int]:
     """Short queues keep a slow link's pieces moving hop to hop; a fast link starves without long ones."""
-    blocks = min(max(1 << int(rate * _QUEUE_SECONDS / _BLOCK).bit_length(), 4), 1024)
+    blocks = min(max(1 << int(rate * _QUEUE_SECONDS / _BLOCK).bit_length(), 16), 1024)
     return {
         "max_out_request_queue": blocks,
         "send_buffer_watermark": max(blocks * _BLOCK // 4, 128 << 10),
@@ -43,7 +43,7 @@ def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: in
         "enable_outgoing_utp": False,
         "out_enc_policy": int(lt.enc_policy.disabled),
         "in_enc_policy": int(lt.enc_policy.disabled),
-        "alert_mask": alerts.error | alerts.status | alerts.piece_progress | alerts.peer,
+        "alert_mask": alerts.error | alerts.status,
         "alert_queue_size": 20_000,
         "upload_rate_limit": min(upload_limit, 2**31 - 1),
         "download_rate_limit": min(download_limit, 2**31 - 1),

@@ -1,0 +1,159 @@
+"""Which neighbour each chunk comes from. No I/O: the daemon and the simulator run the same rules.
+
+When every link is as fast as the next, each node must upload just what it downloads. A chain does that
+exactly, with one connection per chunk and no piece sent twice. The other neighbours mend its weaknesses.
+
+1. A node takes each chunk from its predecessor on the first ring, piece by piece as it arrives there.
+2. It turns to the least loaded of the others when its predecessor sends too slowly, is behind, or is silent.
+3. In a large swarm, one chunk in SHORTCUT may come over the second ring, so depth grows with log(nodes).
+4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
+   that one gets ahead of the follower, and tries this now and then in case the follower is slow.
+5. A node that has had nothing for a while takes from anyone.
+"""
+
+import zlib
+from collections.abc import Collection, Iterator
+
+from p2pimg.oci.chunks import indexes, lowest
+from p2pimg.pull.neighbour import Neighbour
+
+WINDOW = 12  # a node fetches only among the lowest chunks that it lacks
+PER_SOURCE = 6
+BACKLOG = 3  # of those, how many the source may already hold in full
+SHORTCUT = 16
+LARGE_SWARM = 64
+ADRIFT_AFTER = 3.0
+SMALL_BLOB_PATIENCE = 0.3  # it can't be passed on while it arrives, so a long chain would be slow
+QUIET = 6  # ticks without a word, after which a neighbour gets no new requests
+AHEAD = 3
+FIRST_TRIAL = 2.0
+
+
+class Sources:
+    def __init__(self, address: str, count: int) -> None:
+        self.predecessor: Neighbour | None = None
+        self.shortcut: Neighbour | None = None
+        self.busy = False
+        self.needy = False
+        self._small = count == 1
+        phase = zlib.crc32(address.encode()) % SHORTCUT
+        self._lottery = sum(1 << index for index in range(phase, count, SHORTCUT))
+        self._waiting_since: float | None = None
+        self._followed_have, self._followed_moved = 0, 0.0
+
+    def choose(
+        self, now: float, known: int, have: int, coming: int, neighbours: Collection[Neighbour]
+    ) -> Iterator[tuple[int, Neighbour]]:
+        """The downloads to start. The caller adds each to its source's `taking` before the next."""
+        awake = [n for n in neighbours if n.heard and n.silent < QUIET]
+        before = self.predecessor if self.predecessor in awake else None
+        offered = 0
+        for n in awake:
+            offered |= n.offer
+        unstarted = lowest(known & ~have, WINDOW) & ~coming
+        adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
+        lost = self.predecessor is None or (self.predecessor.heard and not before)
+        for index in indexes(unstarted & offered):
+            bit = 1 << index
+            ready = [n for n in awake if n.offer & bit and _has_room(n)]
+            if before and before in ready:
+                source: Neighbour | None = before
+            else:
+                failing = lost or bool(
+                    before and (before.offer & bit or (before.busy and not before.coming & bit))
+                )
+                allowed = [n for n in ready if adrift or self._may_take(n, bit, failing)]
+                source = min(allowed, key=_burden, default=None)
+            if source:
+                coming |= bit
+                yield index, source
+        self.busy = bool(before and before.offer & known & ~have & ~coming)
+        self.needy = self._small or lost or adrift or self.busy or bool(before and before.busy)
+
+    def second_source(
+        self, index: int, neighbours: Collection[Neighbour], *, desperate: bool
+    ) -> Neighbour | None:
+        """For a chunk whose source is not delivering."""
+        bit = 1 << index
+        holders = [n for n in neighbours if n.have & bit and n.silent < QUIET]
+        if not desperate:
+            holders = [
+                n for n in holders if not n.taking & bit and _has_room(n) and self._may_take(n, bit, True)
+            ]
+        return min(
+            holders, key=lambda n: (n.taking & bit, not n.local, n.scarce & bit, _burden(n)), default=None
+        )
+
+    def _may_take(self, n: Neighbour, bit: int, predecessor_failing: bool) -> bool:
+        if n.pinned and not (self.predecessor and self.predecessor.coming & bit):
+            return True
+        if n.scarce & bit:
+            return n.invites and n.taking.bit_count() < 2
+        return predecessor_failing or (n is self.shortcut and bool(self._lottery & bit))
+
+    def _is_adrift(self, now: float, before: Neighbour | None, *, waiting: bool) -> bool:
+        if before and before.have != self._followed_have:
+            self._followed_have, self._followed_moved = before.have, now
+        if self._small:
+            self._waiting_since = (self._waiting_since or now) if waiting else None
+            patience = ADRIFT_AFTER if before and before.coming else SMALL_BLOB_PATIENCE
+            return now - (self._waiting_since or now) > patience
+        # Once adrift, a node stays so until its predecessor shows signs of life.
+        stuck = self._waiting_since and now - max(self._waiting_since, self._followed_moved) > ADRIFT_AFTER
+        if not stuck:
+            self._waiting_since = (self._waiting_since or now) if waiting else None
+        return now - (self._waiting_since or now) > ADRIFT_AFTER
+
+
+def _has_room(n: Neighbour) -> bool:
+    return n.taking.bit_count() < PER_SOURCE and (n.taking & n.have).bit_count() < BACKLOG
+
+
+def _burden(n: Neighbour) -> tuple[bool, int]:
+    return not n.local, 2 * n.taking.bit_count() + n.load
+
+
+class Invitations:
+    """A source's side of rule 4."""
+
+    def __init__(self) -> None:
+        self.guest: Neighbour | None = None
+        self._backlog_since: float | None = None
+        self._count_then = 0
+        self._interval = FIRST_TRIAL
+        self._trial_until = 0.0
+        self._best_rate = 0.0
+
+    def decide(self, now: float, scarce: int, neighbours: Collection[Neighbour]) -> None:
+        pullers = [n for n in neighbours if n.local and n.heard and not n.complete and n.silent < QUIET]
+        others = [n for n in pullers if not n.follows]
+        if not scarce or not others:
+            self.guest = None
+            return
+        best = max(others, key=lambda n: (n.have.bit_count(), n is self.guest))
+        follower = max((n for n in pullers if n.follows), key=lambda n: n.have.bit_count(), default=None)
+        if not follower:
+            # One that has not spoken yet may be the follower, and one that has finished has passed it on.
+            served = any(not n.heard or (n.follows and n.complete) for n in neighbours)
+            self.guest = None if served else self.guest if self.guest in others else best
+        elif (best.have & ~follower.have).bit_count() >= AHEAD or self._trial_is_due(now, scarce, follower):
+            self.guest = best
+        elif now >= self._trial_until:
+            self.guest = None
+
+    def _trial_is_due(self, now: float, scarce: int, follower: Neighbour) -> bool:
+        count = follower.have.bit_count()
+        if (scarce & ~follower.have).bit_count() <= 2 * BACKLOG:
+            self._backlog_since = None
+            return False
+        if self._backlog_since is None:
+            self._backlog_since, self._count_then = now, count
+        waited = now - self._backlog_since
+        rate = (count - self._count_then + 1) / max(waited, FIRST_TRIAL)
+        if waited < (FIRST_TRIAL if rate < self._best_rate / 3 else self._interval):
+            return False
+        self._trial_until = now + min(1 / rate, FIRST_TRIAL)
+        self._best_rate = rate
+        self._interval *= 3
+        self._backlog_since = None
+        return True
