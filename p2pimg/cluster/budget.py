@@ -2,10 +2,10 @@
 
 1. A permit is one connection. Live permits never exceed the limit, in the cluster or on a node.
 2. Every request takes a turn from a token bucket, on a new permit or on one that is reused.
-3. More urgent claims go first; among equals, the repository that holds least, then the one served longest
-   ago. Bulk reads leave one connection free, and spare ones leave half.
-4. An idle permit is recalled as soon as someone needs its place. A busy bulk one is recalled only for a
-   claim that has starved.
+3. Claims go best first (see `claims`), but every fourth turn goes to the one that has waited longest.
+   Bulk reads leave one connection free, and spare ones leave half.
+4. An idle permit is recalled as soon as someone needs its place. A busy one is recalled only when claims
+   of some urgency have stopped moving, and then one at a time.
 5. A 429 or 503 stops all turns until the pause is over. Then one probe goes, and its answer ends the pause.
 6. A permit that is not renewed lapses after PERMIT_TTL. One that is renewed but unknown is adopted, so the
    budget outlives its coordinator.
@@ -17,13 +17,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from p2pimg.cluster.claims import BULK, GLANCE, METADATA, SMALL, SPARE, Claim, Waiter, Waiting
 from p2pimg.cluster.wire import Call
 
 PERMIT_TTL = 4.0
 PROBE_TTL = 10.0
 MAX_PAUSE = 600.0
 MAX_WAITING = 20_000
-METADATA, SMALL, BULK, SPARE = range(4)
+OLDEST_EVERY = 4
 STARVED_AFTER = {METADATA: 2.0, SMALL: 3.0, BULK: 10.0}
 LET_GO_RATE = 2.0  # clients per second, in the whole cluster
 LET_GO_WITHIN = 45.0
@@ -35,13 +36,6 @@ class Limits:
     node_connections: int
     rate: float
     bandwidth: int = 0
-
-
-class Claim(msgspec.Struct, array_like=True):
-    id: str  # chosen by the node, so that asking again is harmless
-    node: str
-    repository: str
-    urgency: int
 
 
 class Turn(msgspec.Struct, omit_defaults=True):
@@ -65,7 +59,7 @@ class Acquire(Call[Turn]):
     claim: Claim
     reuse: bool = False
     wait: bool = True
-    forwarded: bool = False
+    hops: int = 0  # coordinators that have passed it on
 
 
 class Park(Call[None]):
@@ -73,7 +67,7 @@ class Park(Call[None]):
 
     registry: str
     claim: Claim
-    forwarded: bool = False
+    hops: int = 0
 
 
 class Report(Call[Standing]):
@@ -103,24 +97,41 @@ class _Permit:
     recalled: bool = False
 
 
-@dataclass(slots=True)
-class _Waiter:
-    call: Acquire
-    since: float
+class _Load:
+    """Who holds what. A permit whose holder is waiting again competes like a new claim."""
+
+    def __init__(self, budget: "Budget") -> None:
+        permits, limits = budget.permits, budget.limits
+        self.busy = [p for id, p in permits.items() if not p.idle and id not in budget.waiting]
+        self.held = Counter(permit.claim.repository for permit in self.busy)
+        self.full = len(permits) >= limits.connections
+        self.overfull = len(permits) > limits.connections
+        on_node = Counter(permit.claim.node for permit in permits.values())
+        bulk = Counter(permit.claim.node for permit in self.busy if permit.claim.urgency >= BULK)
+        self.full_nodes = {node for node, count in on_node.items() if count >= limits.node_connections}
+        self.bulky_nodes = {n for n, count in bulk.items() if count >= max(1, limits.node_connections - 1)}
+        ceilings = {BULK: max(1, limits.connections - 1), SPARE: limits.connections // 2}
+        self.closed = {urgency for urgency, ceiling in ceilings.items() if bulk.total() >= ceiling}
+
+    def too_much_bulk(self, claim: Claim) -> bool:
+        return claim.urgency >= BULK and (claim.urgency in self.closed or claim.node in self.bulky_nodes)
 
 
 class Budget:
     def __init__(self, limits: Limits, now: float, rng: random.Random) -> None:
         self.limits = limits
         self.permits: dict[str, _Permit] = {}
-        self.waiting: dict[str, _Waiter] = {}
+        self.waiting = Waiting()
         self.quota: tuple[int | None, int | None] = None, None
         self._rng = rng
         self._tokens, self._filled = self._burst, now
         self._paused_until = 0.0
         self._strikes = 0  # pauses in a row; while above 0, only a probe may go
         self._probe, self._probe_until = "", 0.0
-        self._served: dict[str, float] = {}
+        self._turns = 0
+        self._moved: dict[int, float] = {}  # by urgency: the last turn, or the last recall on its behalf
+        self._reusing: set[str] = set()
+        self._impatient: set[str] = set()
         self._released: dict[str, float] = {}  # so that a late renewal does not bring one back
         self._next_exit = 0.0
 
@@ -137,7 +148,11 @@ class Budget:
         if call.claim.id not in self.waiting:
             if len(self.waiting) >= MAX_WAITING:
                 return False
-            self.waiting[call.claim.id] = _Waiter(call, now)
+            self.waiting.add(Waiter(call.claim, now, call.reuse))
+            if call.reuse:
+                self._reusing.add(call.claim.id)
+            if not call.wait:
+                self._impatient.add(call.claim.id)
         return True
 
     def park(self, now: float, claim: Claim) -> None:
@@ -157,7 +172,7 @@ class Budget:
             self._tokens, self._filled = 1, now  # the backlog leaves at the rate, not in a burst
         for id in call.released:
             self.permits.pop(id, None)
-            self.waiting.pop(id, None)
+            self.waiting.remove(id)
             self._released[id] = now + PERMIT_TTL
             if id == self._probe:
                 self._probe = ""
@@ -180,6 +195,7 @@ class Budget:
         return turn - now
 
     def standing(self, now: float) -> Standing:
+        self._expire(now)
         return Standing(
             self.limits.connections,
             [permit.claim for permit in self.permits.values()],
@@ -194,19 +210,32 @@ class Budget:
         """The answers that are now due, by claim. Recalls show in `permits`."""
         self._expire(now)
         answers: dict[str, Turn] = {}
-        while self._may_send(now) and (waiter := self._next(now, answers)):
-            claim = waiter.call.claim
-            del self.waiting[claim.id]
+        while self._may_send(now) and (waiter := self._next(now)):
+            claim = waiter.claim
+            self.waiting.remove(claim.id, served=True)
             self.permits[claim.id] = _Permit(claim, now + PERMIT_TTL, now)
-            self._served[claim.repository] = now
+            self._moved[claim.urgency] = now
             self._tokens -= 1
+            self._turns += 1
             if self._strikes:
                 self._probe, self._probe_until = claim.id, now + PROBE_TTL
             answers[claim.id] = Turn(True, self._share())
-        for id in [id for id, waiter in self.waiting.items() if not waiter.call.wait]:
-            del self.waiting[id]
+        for id in self._hopeless():
+            self.waiting.remove(id)
             answers[id] = Turn(False)
+            if id in self.permits:
+                self.permits[id].recalled = True
         return answers
+
+    def _hopeless(self) -> list[str]:
+        """Claims that won't wait, and those that must close their connection before they queue."""
+        reusing = [w for id in self._reusing if (w := self.waiting.get(id)) and w.reuse]
+        self._reusing = {waiter.claim.id for waiter in reusing}
+        hopeless, self._impatient = {id for id in self._impatient if id in self.waiting}, set()
+        if reusing:
+            load = _Load(self)
+            hopeless |= {waiter.claim.id for waiter in reusing if not self._fits(waiter, load)}
+        return sorted(hopeless)
 
     def _may_send(self, now: float) -> bool:
         self._tokens = min(self._burst, self._tokens + (now - self._filled) * self.limits.rate)
@@ -214,67 +243,59 @@ class Budget:
         probing = self._probe and now < self._probe_until
         return bool(self.waiting) and self._tokens >= 1 and now >= self._paused_until and not probing
 
-    def _next(self, now: float, answers: dict[str, Turn]) -> _Waiter | None:
-        """The best claim that fits. Makes way for better ones that don't fit yet."""
-        # A permit whose holder is in the queue again competes like a new claim.
-        busy = [permit for id, permit in self.permits.items() if not permit.idle and id not in self.waiting]
-        held = Counter(permit.claim.repository for permit in busy)
-        on_node = Counter(permit.claim.node for permit in self.permits.values())
-        bulk_on_node = Counter(permit.claim.node for permit in busy if permit.claim.urgency >= BULK)
-        limits, bulk = self.limits, bulk_on_node.total()
+    def _fits(self, waiter: Waiter, load: _Load) -> bool:
+        claim = waiter.claim
+        if load.too_much_bulk(claim):
+            return False
+        if own := self.permits.get(claim.id):
+            return not own.recalled and not load.overfull
+        return not (waiter.reuse or load.full or claim.node in load.full_nodes)
+
+    def _next(self, now: float) -> Waiter | None:
+        """The first claim that fits. Makes way for earlier ones that don't fit yet."""
+        load = _Load(self)
         leaving = [permit for permit in self.permits.values() if permit.recalled]
-
-        def order(waiter: _Waiter) -> tuple[int, int, float, float]:
-            claim = waiter.call.claim
-            # A claim that has starved ranks with small ones, so a stream of those can't hold it off for ever.
-            aged = claim.urgency == BULK and now - waiter.since > 3 * STARVED_AFTER[BULK]
-            served = self._served.get(claim.repository, float("-inf"))
-            return claim.urgency - aged, held[claim.repository], served, waiter.since
-
-        for place, waiter in enumerate(sorted(self.waiting.values(), key=order)):
-            claim, own = waiter.call.claim, self.permits.get(waiter.call.claim.id)
-            ceiling = limits.connections // 2 if claim.urgency == SPARE else max(1, limits.connections - 1)
-            bulk_on_node_full = bulk_on_node[claim.node] >= max(1, limits.node_connections - 1)
-            class_full = claim.urgency >= BULK and (bulk >= ceiling or bulk_on_node_full)
-            node_full = on_node[claim.node] - bool(own) >= limits.node_connections
-            full = len(self.permits) - bool(own) >= limits.connections
-            if waiter.call.reuse and (not own or own.recalled or class_full or full):
-                del self.waiting[claim.id]
-                answers[claim.id] = Turn(False)
-                if own and not own.recalled:
-                    own.recalled = True
-                    leaving.append(own)
-            elif not (class_full or node_full or full):
+        # The probe goes by age too: else one request that is always refused would be every probe.
+        if self._strikes or self._turns % OLDEST_EVERY == OLDEST_EVERY - 1:
+            order = self.waiting.oldest_first(load.closed)
+        else:
+            order = self.waiting.best_first(load.closed, load.held)
+        looked = 0
+        for waiter in order:
+            if self._fits(waiter, load):
                 return waiter
-            elif waiter.call.wait and place < 2 * limits.connections:
-                node = claim.node if node_full or (class_full and bulk_on_node_full) else None
-                self._make_way(now, waiter, node, class_full, held, leaving)
-        return None
+            if looked >= 3 * GLANCE:
+                if load.full:
+                    break
+            elif not waiter.reuse and waiter.claim.id not in self._impatient:
+                looked += 1
+                self._make_way(now, waiter, load, leaving)
+        reusing = (self.waiting.get(id) for id in sorted(self._reusing))
+        return next((waiter for waiter in reusing if waiter and self._fits(waiter, load)), None)
 
-    def _make_way(
-        self,
-        now: float,
-        waiter: _Waiter,
-        node: str | None,
-        class_full: bool,
-        held: Counter[str],
-        leaving: list[_Permit],
-    ) -> None:
-        claim = waiter.call.claim
-        if freed := next((permit for permit in leaving if node in (None, permit.claim.node)), None):
+    def _make_way(self, now: float, waiter: Waiter, load: _Load, leaving: list[_Permit]) -> None:
+        claim, bulky = waiter.claim, load.too_much_bulk(waiter.claim)
+        at_home = claim.node in (load.bulky_nodes if bulky else load.full_nodes)
+
+        def helps(permit: _Permit) -> bool:
+            in_the_way = not bulky or (permit.claim.urgency >= BULK and not permit.idle)
+            return in_the_way and (not at_home or permit.claim.node == claim.node)
+
+        if freed := next(filter(helps, leaving), None):
             leaving.remove(freed)
             return
-        permits = [p for p in self.permits.values() if not p.recalled and node in (None, p.claim.node)]
-        victims = [] if class_full else [p for p in permits if p.idle or p.claim.id in self.waiting]
-        if not victims and now - waiter.since > STARVED_AFTER.get(claim.urgency, float("inf")):
-            # Among bulk reads, only a repository with two connections more than the claim's gives way.
-            least = held[claim.repository] + 2 if claim.urgency == BULK else 0
-            victims = [p for p in permits if p.claim.urgency >= BULK and not p.idle]
-            victims = [p for p in victims if held[p.claim.repository] >= least or p.claim.urgency == SPARE]
+        unused = () if bulky else (p for id, p in self.permits.items() if p.idle or id in self.waiting)
+        victims = [permit for permit in unused if not permit.recalled and helps(permit)]
+        stuck_for = now - max(waiter.since, self._moved.get(claim.urgency, waiter.since))
+        if not victims and stuck_for > STARVED_AFTER.get(claim.urgency, float("inf")):
+            victims = [p for p in load.busy if not p.recalled and helps(p) and _yields(p.claim, claim, load)]
+            if victims:
+                self._moved[claim.urgency] = now
         if victims:
-            max(
-                victims, key=lambda p: (p.idle, p.claim.urgency, held[p.claim.repository], -p.since)
-            ).recalled = True
+            victim = max(
+                victims, key=lambda p: (p.idle, p.claim.tier, load.held[p.claim.repository], -p.since)
+            )
+            victim.recalled = True
 
     def _hold(self, now: float, claim: Claim) -> None:
         if permit := self.permits.get(claim.id):
@@ -293,5 +314,13 @@ class Budget:
                 self._probe = ""
         while self._released and now >= self._released[oldest := next(iter(self._released))]:
             del self._released[oldest]
-        if len(self._served) > MAX_WAITING:
-            self._served.clear()
+
+
+def _yields(holder: Claim, starved: Claim, load: _Load) -> bool:
+    """Among bulk reads, only a repository with two connections more than the claim's gives way."""
+    if holder.urgency in (METADATA, SPARE):
+        return holder.urgency == SPARE
+    if starved.urgency < BULK and holder.tier > starved.tier:
+        return True
+    greedy = load.held[holder.repository] >= load.held[starved.repository] + 2
+    return greedy and holder.urgency >= starved.urgency

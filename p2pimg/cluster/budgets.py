@@ -16,6 +16,9 @@ from p2pimg.oci.errors import Error, Unavailable
 LONG_POLL = 600.0
 IDLE_FOR = 15.0  # an idle connection is worth keeping this long, since NAT gateways hold closed ports
 _REPORTS_RETURN = 2.5  # after a restart, every holder has reported within this time
+_RENEWALS_RETURN = 1.25  # the same, from holders whose links are up
+_ABSENCE = 2.0  # a node that has not looked at a budget for this long may have been stood in for
+_MAX_HOPS = 3
 _MAX_REGISTRIES = 1024
 
 
@@ -24,13 +27,22 @@ def route_of(registry: str) -> str:
 
 
 class _Desk:
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.turns: dict[str, asyncio.Future[Turn]] = {}
+    def __init__(self, registry: str, budget: Budget) -> None:
+        self.registry, self.budget = registry, budget
+        self.turns: dict[str, tuple[Acquire, asyncio.Future[Turn | None]]] = {}  # None: start again
         self.parked: dict[str, asyncio.Future[None]] = {}
         self.taking_over: asyncio.Task[None] | None = None
-        self.used = time.monotonic()
+        self.used = self._seen = time.monotonic()
         self.due = False
+
+    @property
+    def in_charge(self) -> bool:
+        return bool(self.taking_over and self.taking_over.done())
+
+    def attend(self, now: float) -> None:
+        if self.in_charge and now - self._seen > _ABSENCE:
+            self.taking_over = None
+        self._seen = now
 
 
 class Budgets:
@@ -56,9 +68,10 @@ class Budgets:
     async def run(self) -> None:
         while True:
             await self._active.wait()
-            for desk in self._desks.values():
+            in_use = [desk for desk in self._desks.values() if desk.budget.permits or desk.budget.waiting]
+            for desk in in_use:
                 self._decide(desk)
-            if not any(desk.budget.permits or desk.budget.waiting for desk in self._desks.values()):
+            if not in_use:
                 self._active.clear()
             await asyncio.sleep(0.05)
 
@@ -69,35 +82,34 @@ class Budgets:
 
     async def _forward(self, call: Acquire | Park) -> Any:
         """Views differ while coordinators come and go. Passing claims on keeps one budget all the same."""
-        owner = None if call.forwarded else self._owner(call.registry)
+        owner = self._owner(call.registry) if call.hops < _MAX_HOPS else None
         if owner is None:
             raise Unreachable("this node is the owner")
-        return await self._network.ask(owner, msgspec.structs.replace(call, forwarded=True), LONG_POLL)
+        return await self._network.ask(owner, msgspec.structs.replace(call, hops=call.hops + 1), LONG_POLL)
 
     async def _acquire(self, call: Acquire, caller: str) -> Turn:
-        desk, id = self._desk(call.registry), call.claim.id
+        id = call.claim.id
         while True:
+            turn: Turn | None
             try:
-                turn: Turn = await self._forward(call)
-                return turn
+                turn = await self._forward(call)
             except Unreachable:
-                pass
-            if not desk.taking_over:
-                desk.taking_over = asyncio.create_task(self._take_over(call.registry, desk))
-            await asyncio.shield(desk.taking_over)
-            if not desk.budget.ask(time.monotonic(), call):
-                raise Unavailable(f"too many requests are waiting for {call.registry}")
-            answer = desk.turns[id] = asyncio.Future[Turn]()
-            self._soon(desk)
-            try:
-                while not answer.done() and (call.forwarded or not self._owner(call.registry)):
-                    await asyncio.wait([answer], timeout=0.25)
-                if answer.done():
-                    return answer.result()
-            finally:
-                if desk.turns.get(id) is answer:
-                    del desk.turns[id]
-                    desk.budget.waiting.pop(id, None)
+                desk = self._desk(call.registry)
+                if not desk.taking_over:
+                    desk.taking_over = asyncio.create_task(self._take_over(call.registry, desk))
+                await asyncio.shield(desk.taking_over)
+                if not desk.budget.ask(time.monotonic(), call):
+                    raise Unavailable(f"too many requests are waiting for {call.registry}") from None
+                entry = desk.turns[id] = call, asyncio.Future[Turn | None]()
+                self._soon(desk)
+                try:
+                    turn = await entry[1]
+                finally:
+                    if desk.turns.get(id) is entry:
+                        del desk.turns[id]
+                        desk.budget.waiting.remove(id)
+            if turn:
+                return turn
 
     async def _take_over(self, registry: str, desk: _Desk) -> None:
         """Learn of the permits that an earlier owner gave, before giving any."""
@@ -113,6 +125,9 @@ class Budgets:
                 desk.budget.pause(now, standing.paused_for)
         if not others and self._coordinators.configured:
             await asyncio.sleep(self._started + _REPORTS_RETURN - now)
+        if desk.budget.standing(now).permits:  # then the earlier owner's last ones may not be known yet
+            await asyncio.sleep(now + _RENEWALS_RETURN - time.monotonic())
+        desk.attend(time.monotonic())
 
     async def _park(self, call: Park, caller: str) -> None:
         try:
@@ -143,10 +158,19 @@ class Budgets:
             asyncio.get_running_loop().call_soon(self._decide, desk)
 
     def _decide(self, desk: _Desk) -> None:
-        desk.due = False
-        for id, turn in desk.budget.decide(time.monotonic()).items():
-            if (answer := desk.turns.get(id)) and not answer.done():
-                answer.set_result(turn)
+        desk.due, now = False, time.monotonic()
+        desk.attend(now)
+        answers: dict[str, Turn | None] = {}
+        if not desk.in_charge or self._owner(desk.registry):  # two nodes must never grant at once
+            for id, (call, _) in desk.turns.items():
+                if not desk.in_charge or call.hops < _MAX_HOPS:
+                    answers[id] = None
+                    desk.budget.waiting.remove(id)
+            if desk.in_charge and not desk.turns:
+                desk.taking_over = None
+        for id, turn in (answers | desk.budget.decide(now)).items():
+            if id in desk.turns and not desk.turns[id][1].done():
+                desk.turns[id][1].set_result(turn)
         for id, recall in desk.parked.items():
             permit = desk.budget.permits.get(id)
             if (not permit or permit.recalled) and not recall.done():
@@ -160,6 +184,7 @@ class Budgets:
                 if not idle:
                     raise Unavailable(f"more than {_MAX_REGISTRIES} registries are in use")
                 del self._desks[min(idle, key=lambda name: self._desks[name].used)]
-            self._desks[registry] = _Desk(Budget(self._limits(registry), now, random.Random()))
+            self._desks[registry] = _Desk(registry, Budget(self._limits(registry), now, random.Random()))
         self._desks[registry].used = now
+        self._desks[registry].attend(now)
         return self._desks[registry]

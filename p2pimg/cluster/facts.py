@@ -1,6 +1,7 @@
 """A coordinator's rules for facts: tags, manifests, verdicts and where a digest was seen. No I/O.
 
 1. Of two versions of a fact, the one checked last wins. Ages travel, not times, so clocks may differ.
+   But a digest that was imported stays so, even if a registry is seen to have it too.
 2. When nothing fresh is known, one asker is elected to check with the registry, and the others wait.
 3. An election lasts ELECTION_TTL from its last renewal. When it ends without a fact, the next is elected.
 4. After two failed checks in a row, askers are told so, and those that have a stale fact use it.
@@ -28,6 +29,11 @@ class Fact(msgspec.Struct, array_like=True):
 
     def is_fresh(self, max_age: float, slack: float = 0) -> bool:
         return bool(self.value) and (self.lasting or self.age <= max_age * self.stretch + slack)
+
+    def replaces(self, old: "Fact") -> bool:
+        if self.value and old.value and self.lasting != old.lasting and not self.key.startswith("tag/"):
+            return self.lasting
+        return self.age <= old.age
 
 
 class Finding(msgspec.Struct, omit_defaults=True):
@@ -121,7 +127,7 @@ class Facts:
     def _put(self, now: float, fact: Fact) -> None:
         when = now - max(0, fact.age)
         if old := self._facts.get(fact.key):
-            if old[1] > when:
+            if not fact.replaces(msgspec.structs.replace(old[0], age=now - old[1])):
                 return
             self._bytes -= len(fact.key) + len(old[0].value) + _OVERHEAD
         self._facts[fact.key] = fact, when

@@ -7,8 +7,9 @@ one of the client's logins this repository, within --auth-ttl.
 
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import msgspec
@@ -26,6 +27,7 @@ from p2pimg.pull.parts import Parts
 log = logging.getLogger(__name__)
 
 _GRANTED = b"granted"
+_RENEW_LOGIN_EVERY = 1.0  # a credential helper is a program, and may call a cloud's API
 
 Probe = Callable[[Login], Awaitable[tuple[Descriptor, float]]]  # also gives the age of the login's check
 
@@ -35,6 +37,7 @@ class Access:
     repository: Repository
     logins: tuple[Login, ...]  # to try in order
     trusted: bool = True  # False: not a client of this node, so the node's own privileges don't apply
+    node_login: Login = ANONYMOUS  # the one of `logins` that came from --docker-config
 
 
 class _Item(msgspec.Struct, array_like=True):
@@ -55,6 +58,10 @@ def blob_key(repository: Repository, digest: Digest) -> str:
     return f"blob/{repository}@{digest}"
 
 
+def _grant_key(repository: Repository, fingerprint: str) -> str:
+    return f"grant/{repository}#{fingerprint}"
+
+
 def item_fact(key: str, descriptor: Descriptor, *, lasting: bool = False, stretch: float = 1) -> Fact:
     """A `lasting` item needs no registry and no login: it is how imported images exist."""
     value = wire.encode(_Item(descriptor.digest, descriptor.size, descriptor.media_type))
@@ -69,16 +76,32 @@ def descriptor_of(fact: Fact) -> Descriptor:
 class Gate:
     def __init__(self, parts: Parts, knowledge: Knowledge) -> None:
         self._parts, self._policy, self._knowledge = parts, parts.policy, knowledge
+        self._renewed: dict[Login, float] = {}
 
     async def access(self, repository: Repository, offered: Login, *, trusted: bool = True) -> Access:
         """A pull secret goes first, so that its quota counts. Anonymous goes last, in case it is stale."""
-        logins = [offered] if offered and trusted else []
-        if trusted and self._parts.docker_config:
-            try:
-                logins.append(await self._parts.docker_config.login_for(repository.registry))
-            except Error as error:
-                log.warning("can't use --docker-config", extra={"error": str(error)})
-        return Access(repository, tuple(dict.fromkeys([*logins, ANONYMOUS])), trusted)
+        if not trusted:
+            return Access(repository, (ANONYMOUS,), trusted=False)
+        own = await self._node_login(repository.registry)
+        logins = (*dict.fromkeys(filter(None, (offered, own))), ANONYMOUS)
+        return Access(repository, logins, node_login=own)
+
+    async def _node_login(self, registry: str) -> Login:
+        try:
+            if self._parts.docker_config:
+                return await self._parts.docker_config.login_for(registry)
+        except Error as error:
+            log.warning("can't use --docker-config", extra={"error": str(error)})
+        return ANONYMOUS
+
+    async def _renewed_login(self, registry: str, refused: Login) -> Login:
+        """The node's password may have been rotated since it was last looked up."""
+        now = time.monotonic()
+        self._renewed = {login: at for login, at in self._renewed.items() if now - at < _RENEW_LOGIN_EVERY}
+        if self._parts.docker_config and refused not in self._renewed:
+            self._renewed[refused] = now
+            self._parts.docker_config.forget(registry)
+        return await self._node_login(registry)
 
     def fingerprint(self, login: Login) -> str:
         return self._parts.network.keys.fingerprint(login.username, login.secret) if login else ""
@@ -86,14 +109,19 @@ class Gate:
     async def admit(self, access: Access, key: str, probe: Probe) -> tuple[Descriptor, Access]:
         """The item, and the access with the logins that failed taken off its front."""
         errors: list[Error] = []
-        for position, login in enumerate(access.logins):
-            rest = Access(access.repository, access.logins[position:], access.trusted)
+        logins = list(access.logins)
+        while logins:
+            rest = replace(access, logins=tuple(logins))
+            login = logins.pop(0)
+            hurried = any(isinstance(error, Unavailable) for error in errors)  # --max-wait is spent only once
             try:
-                return descriptor_of(await self._admit(rest, key, probe)), rest
+                return descriptor_of(await self._admit(rest, key, probe, hurried=hurried)), rest
             except (Denied, NotFound, Unavailable) as error:
                 errors.append(error)
-                if isinstance(error, Denied) and login and self._parts.docker_config:
-                    self._parts.docker_config.forget(access.repository.registry)
+            if isinstance(errors[-1], Denied) and login and login == access.node_login:
+                renewed = await self._renewed_login(access.repository.registry, login)
+                if renewed and renewed not in access.logins:
+                    logins.insert(0, renewed)
         if self._is_open(access) and not any(isinstance(error, NotFound) for error in errors):
             fact = await self._knowledge.peek(key)
             if fact and fact.value:  # this node has no working login, and needs none
@@ -101,10 +129,10 @@ class Gate:
         # A login that the registry let in knows best whether the item exists.
         raise next((error for error in errors if isinstance(error, NotFound)), errors[0])
 
-    async def _admit(self, access: Access, key: str, probe: Probe) -> Fact:
+    async def _admit(self, access: Access, key: str, probe: Probe, *, hurried: bool) -> Fact:
         repository, login = access.repository, access.logins[0]
         asker = self.fingerprint(login)
-        grant_key = f"grant/{repository}#{asker}"
+        grant_key = _grant_key(repository, asker)
         probed: list[Fact] = []
 
         async def check() -> list[Fact]:
@@ -132,9 +160,19 @@ class Gate:
             await self._knowledge.publish(item)
             return grant
 
+        async def is_hurried() -> bool:
+            return hurried
+
+        async def another_login_was_granted() -> bool:
+            for other in () if hurried else access.logins[1:]:
+                grant = await self._knowledge.peek(_grant_key(repository, self.fingerprint(other)))
+                if grant and grant.value and self._within_grace(grant, other):
+                    return True
+            return hurried
+
         max_age = self._policy.tag_ttl if key.startswith("tag/") else math.inf
         item = await self._knowledge.need(
-            Question(key, repository, max_age, check_item, asker, lambda _: True)
+            Question(key, repository, max_age, check_item, asker, lambda _: True, is_hurried)
         )
         if item.lasting and access.trusted:
             return item
@@ -143,8 +181,6 @@ class Gate:
             raise Denied(f"{repository} was imported, and is served only to this cluster's nodes")
         if probed or self._is_open(access):
             return item
-        grace = self._policy.auth_ttl + self._policy.auth_grace if login else math.inf
-        public = self._knowledge.get(f"grant/{repository}#") if login else None
         await self._knowledge.need(
             Question(
                 grant_key,
@@ -152,11 +188,15 @@ class Gate:
                 self._policy.auth_ttl,
                 check_grant,
                 f"{asker}/{key}",  # a missing item says nothing about the login's other requests
-                will_do=lambda stale: stale.age <= grace,
-                has_alternative=bool(public and public.value),
+                will_do=lambda stale: self._within_grace(stale, login),
+                has_alternative=another_login_was_granted,
             )
         )
         return probed[0] if probed else item
+
+    def _within_grace(self, grant: Fact, login: Login) -> bool:
+        """What was public when the registry last answered stays so for as long as it is silent."""
+        return not login or grant.age <= self._policy.auth_ttl + self._policy.auth_grace
 
     def _is_open(self, access: Access) -> bool:
         name = str(access.repository)

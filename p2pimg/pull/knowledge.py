@@ -19,9 +19,11 @@ from p2pimg.pull.parts import Parts
 
 PATIENCE = 3.0  # how long a check may take when something stale could be served instead
 REFUSAL_TTL = 5.0
+_OUTAGE_PATIENCE = 0.3  # the same, just after a check of that repository has failed
 _OUTAGE_MEMORY = 3.0
 _MAX_FLIGHTS = 4096
 _MAX_REFUSALS = 4096
+_MAX_COMPARED = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,7 @@ class Question:
     check: Callable[[], Awaitable[Fact]]
     asker: str  # the login's fingerprint: a refusal speaks only for it
     will_do: Callable[[Fact], bool] = lambda stale: False
-    has_alternative: bool = False  # give up after PATIENCE
+    has_alternative: Callable[[], Awaitable[bool]] | None = None  # asked after PATIENCE; if so, give up
     keep: bool = True
 
     @property
@@ -47,13 +49,24 @@ class _Record(msgspec.Struct, array_like=True):
     stretch: float = 1
 
 
+class _Flight:
+    """One question on its way, for everyone on this node who has it."""
+
+    task: asyncio.Task[Fact]
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.briefed = False  # this node knows what the coordinator does
+
+
 class Knowledge:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._coordinators = parts, parts.coordinators
         self._table = parts.cache.records.table("facts")
         self._refusals: dict[str, tuple[Fact, float]] = {}
         self._outages: dict[Repository, float] = {}
-        self._flights: dict[str, asyncio.Task[Fact]] = {}
+        self._compared: dict[str, float] = {}
+        self._flights: dict[str, _Flight] = {}
         self._refusal_ttl = min(REFUSAL_TTL, parts.policy.tag_ttl, parts.policy.auth_ttl)
 
     def get(self, key: str) -> Fact | None:
@@ -72,7 +85,9 @@ class Knowledge:
 
     def learn(self, fact: Fact) -> None:
         old = self.get(fact.key)
-        if not old or fact.age < old.age - (0.05 if old.value == fact.value else 0):
+        # A copy of our own fact comes back younger by its time on the wire, which must not add up.
+        echo = old and (old.value, old.lasting) == (fact.value, fact.lasting) and fact.age > old.age - 0.05
+        if not old or (fact.replaces(old) and not echo):
             record = _Record(fact.value, time.time() - fact.age, fact.lasting, fact.stretch)
             self._table.put(fact.key, wire.encode(record))
 
@@ -89,43 +104,64 @@ class Knowledge:
 
     async def need(self, question: Question) -> Fact:
         """A fresh answer or, while the registry gives none, a stale one that will do."""
-        if (fact := self.get(question.key)) and fact.is_fresh(question.max_age):
+        if (fact := self.get(question.key)) and fact.lasting:
+            fact = await self._compare(fact)
+        if fact and fact.is_fresh(question.max_age):
             return fact
         refusal, until = self._refusals.get(question.refusal_key, (None, 0))
         if refusal and time.monotonic() < until:
             raise _refusal_error(refusal)
-        flight = self._flight(question)
-        patience = 0 if time.monotonic() < self._outages.get(question.repository, 0) else PATIENCE
-        while True:
-            await asyncio.wait([flight], timeout=patience)
-            if flight.done() and not isinstance(flight.exception(), Unavailable):
-                return flight.result()
+        flight, repository = self._flight(question), question.repository
+        task, has_alternative = flight.task, question.has_alternative
+        in_outage = time.monotonic() < self._outages.get(repository, 0)
+        if in_outage:
+            await asyncio.wait([task], timeout=flight.began + _OUTAGE_PATIENCE - time.monotonic())
+        if not (in_outage and flight.briefed):  # our own copy may have been revoked or replaced
+            await asyncio.wait([task], timeout=flight.began + PATIENCE - time.monotonic())
+        while not task.done() or isinstance(task.exception(), Unavailable):
             fact = self.get(question.key)
-            will_do = fact and fact.value and question.will_do(fact)
-            if (will_do or question.has_alternative) and patience:
-                self._outages = {r: until for r, until in self._outages.items() if time.monotonic() < until}
-                self._outages[question.repository] = time.monotonic() + _OUTAGE_MEMORY
-            if fact and will_do:
+            if fact and fact.value and question.will_do(fact):
+                self._note_outage(repository)
                 self._parts.traffic.events["stale"] += 1
                 return fact
-            if flight.done():
-                return flight.result()
-            if question.has_alternative and patience:
-                raise Unavailable(f"{question.repository.registry} gives no verdict")
-            patience = 1
+            if task.done():
+                break
+            if has_alternative and await has_alternative() and not task.done():
+                self._note_outage(repository)
+                raise Unavailable(f"{repository.registry} gives no verdict")
+            has_alternative = None
+            await asyncio.wait([task], timeout=1)
+        return task.result()
 
-    def _flight(self, question: Question) -> asyncio.Task[Fact]:
+    async def _compare(self, fact: Fact) -> Fact | None:
+        """An import never goes stale, but it may have been replaced or purged while this node was away."""
+        if time.monotonic() < self._compared.get(fact.key, 0):
+            return fact
+        await self._coordinators.settled.wait()
+        newest = await self.peek(fact.key)
+        if len(self._compared) >= _MAX_COMPARED:
+            self._compared.clear()
+        self._compared[fact.key] = time.monotonic() + self._parts.policy.tag_ttl
+        return newest
+
+    def _note_outage(self, repository: Repository) -> None:
+        now = time.monotonic()
+        self._outages = {other: until for other, until in self._outages.items() if now < until}
+        self._outages[repository] = now + _OUTAGE_MEMORY
+
+    def _flight(self, question: Question) -> _Flight:
         key = question.refusal_key
         if key not in self._flights:
             if len(self._flights) >= _MAX_FLIGHTS:
                 raise Unavailable(f"more than {_MAX_FLIGHTS} different things are being looked up")
-            self._flights[key] = self._parts.tasks.spawn(self._ask_within_deadline(question))
-            self._flights[key].add_done_callback(lambda _: self._flights.pop(key))
+            flight = self._flights[key] = _Flight()
+            flight.task = self._parts.tasks.spawn(self._ask_within_deadline(question, flight))
+            flight.task.add_done_callback(lambda _: self._flights.pop(key))
         return self._flights[key]
 
-    async def _ask_within_deadline(self, question: Question) -> Fact:
+    async def _ask_within_deadline(self, question: Question, flight: _Flight) -> Fact:
         registry, max_wait = question.repository.registry, self._parts.policy.max_wait
-        work = [self._parts.tasks.spawn(self._ask(question))]
+        work = [self._parts.tasks.spawn(self._ask(question, flight))]
         try:
             await asyncio.wait(work, timeout=max_wait)
             if not work[0].done():
@@ -141,15 +177,19 @@ class Knowledge:
         finally:
             work[0].cancel()
 
-    async def _ask(self, question: Question) -> Fact:
+    async def _ask(self, question: Question, flight: _Flight) -> Fact:
         for turn in itertools.count():
             own = self.get(question.key)
-            call = self._lookup(question, has_stale=bool(own and question.will_do(own)), wait=turn > 0)
+            call = self._lookup(
+                question, has_stale=bool(own and own.value and question.will_do(own)), wait=turn > 0
+            )
             finding = await self._coordinators.ask(question.key, call, LOOKUP_POLL + 15)
             if finding.fact and question.keep:
                 self.learn(finding.fact)
+            flight.briefed = True
             if finding.fact and finding.fresh:
-                self._outages.pop(question.repository, None)
+                if finding.fact.age < _OUTAGE_MEMORY:
+                    self._outages.pop(question.repository, None)
                 return finding.fact
             if finding.refusal:
                 self._remember_refusal(finding.refusal)

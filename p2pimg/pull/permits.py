@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import msgspec
 
-from p2pimg.cluster.budget import LET_GO_WITHIN, Acquire, Claim, LetGo, Park, Report
+from p2pimg.cluster.budget import LET_GO_WITHIN, Acquire, LetGo, Park, Report
 from p2pimg.cluster.budgets import IDLE_FOR, LONG_POLL, route_of
+from p2pimg.cluster.claims import Claim
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.oci.errors import Error
 from p2pimg.oci.reference import Repository
