@@ -1,51 +1,31 @@
 """Reads from the registry the chunks that no neighbour has, and checks the blob's digest.
 
-It makes one GET. If that will take long, it tries the last chunk on a second connection. Where that adds
-speed, the registry limits each connection, and the rest is read in parallel ranges.
+It makes one GET, unless the registry turns out to limit each connection. Then it reads in parallel ranges.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from p2pimg.oci.chunks import Chunk, indexes, seal_of
 from p2pimg.oci.errors import Corrupt, Error, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
+from p2pimg.pull.habits import Habits
 from p2pimg.pull.parts import Parts
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.traffic import Inflow
 from p2pimg.store.blob import Blob
+from p2pimg.upstream.client import BlobStream
 from p2pimg.upstream.permits import Urgency
 
 log = logging.getLogger(__name__)
 
 RANGES = 4
 _SMALL = 16 << 20
-_SETTLE, _MEASURE = 0.5, 1.0
-_WORTH_TRYING = 6.0  # seconds still to go
 _RANGE_SECONDS = 2.0
-_HABIT_TTL = 600.0
-_MAX_HABITS = 256
-
-
-class Habits:
-    """What this node has found out about each registry's connections."""
-
-    def __init__(self) -> None:
-        self.streams = 0
-        self.trying = False
-        self._limited: dict[str, tuple[bool, float]] = {}
-
-    def limits_connections(self, registry: str) -> bool | None:
-        limited, until = self._limited.get(registry, (None, 0))
-        return limited if time.monotonic() < until else None
-
-    def note(self, registry: str, *, limited: bool) -> None:
-        if len(self._limited) >= _MAX_HABITS:
-            self._limited.clear()
-        self._limited[registry] = limited, time.monotonic() + _HABIT_TTL
 
 
 class Reader:
@@ -108,19 +88,11 @@ class Reader:
         return range(first, first + min(length, self._range_length or length))
 
     async def _read(self, run: range, urgency: Urgency, *, claim: bool) -> None:
-        layout, (repository, login) = self._layout, self._source
+        layout, repository = self._layout, self._source[0]
         mine = ((1 << len(run)) - 1) << run.start if claim else 0
         self._claimed |= mine
         try:
-            async with self._parts.upstreams.open_blob(
-                repository,
-                self._blob.digest,
-                login,
-                start=layout.offset(run.start),
-                stop=layout.offset(run.stop) if run.stop < layout.count else None,
-                urgency=urgency,
-                max_token_age=self._parts.policy.max_token_age,
-            ) as stream:
+            async with self._open(layout.offset(run.start), layout.offset(run.stop), urgency) as stream:
                 if stream.size != layout.size:
                     raise Unavailable(
                         f"{repository} gives {stream.size} bytes for {self._blob.digest}, not {layout.size}"
@@ -128,7 +100,6 @@ class Reader:
                 self._on_answer(stream.login_age)
                 inflow = Inflow(stream.read, self._parts.traffic, "upstream")
                 self._inflows.append(inflow)
-                self._habits.streams += 1
                 try:
                     for index in run:
                         if (
@@ -142,7 +113,6 @@ class Reader:
                         await self._cut(index, inflow)
                     await stream.read()  # its end, so that the connection is kept
                 finally:
-                    self._habits.streams -= 1
                     self._inflows.remove(inflow)
                     self._closed_total += inflow.total
         finally:
@@ -189,49 +159,31 @@ class Reader:
         )
 
     async def _widen(self) -> None:
-        registry, habits = self._source[0].registry, self._habits
-        while True:
-            await asyncio.sleep(_SETTLE)
-            if not self.streaming or habits.limits_connections(registry) is False:
-                continue
-            first, streams = self._inflows[0], habits.streams
-            before = first.total
-            await asyncio.sleep(_MEASURE)
-            rate = (first.total - before) / _MEASURE
-            if not rate or self.unread().bit_count() * self._layout.chunk_size < rate * _WORTH_TRYING:
-                continue
-            # Beside many other streams, or while their number changes, one more proves nothing.
-            clear = not habits.trying and streams == habits.streams <= 3 and first in self._inflows
-            if habits.limits_connections(registry) is None and clear:
-                await self._try_second(first, rate)
-            if habits.limits_connections(registry):
-                break
+        registry = self._source[0].registry
+        rate = None
+        while not rate:
+            await asyncio.sleep(0.25)
+            if self._inflows and (remaining := self.unread().bit_count() * self._layout.chunk_size):
+                rate = await self._habits.limit_of(registry, self._inflows[0], remaining, self._read_sample)
         log.info("reading in parallel ranges", extra={"digest": self._blob.digest, "registry": registry})
         self._range_length = max(1, int(rate * _RANGE_SECONDS / self._layout.chunk_size))
         await asyncio.gather(*(self._read_spare() for _ in range(RANGES - 1)))
 
-    async def _try_second(self, first: Inflow, rate: float) -> None:
-        layout, habits = self._layout, self._habits
-        short = layout.length(layout.last) < layout.chunk_size // 2
-        run = range(layout.last - short, layout.count)
-        if not all(self.unread() >> index & 1 for index in run):
-            return
-        began, before, streams = time.monotonic(), first.total, habits.streams
-        habits.trying = True
-        try:
-            await self._read(run, Urgency.SPARE, claim=True)
-        except Void:
-            raise
-        except Error:
-            await asyncio.sleep(10)  # no permit to spare, or no ranges
-            return
-        finally:
-            habits.trying = False
-        took = time.monotonic() - began
-        together = (first.total - before + layout.size - layout.offset(run.start)) / took
-        # Sharing one bottleneck with n streams, two get 2n / (n + 1) times what one got. Unshared, twice.
-        threshold = (2 * streams / (streams + 1) + 2) / 2
-        habits.note(self._source[0].registry, limited=together > rate * (threshold - 0.1))
+    @asynccontextmanager
+    async def _read_sample(self, length: int) -> AsyncIterator[Inflow]:
+        async with self._open(0, length, Urgency.SPARE) as stream:
+            yield Inflow(stream.read, self._parts.traffic, "upstream")
+
+    def _open(self, start: int, stop: int, urgency: Urgency) -> BlobStream:
+        return self._parts.upstreams.open_blob(
+            self._source[0],
+            self._blob.digest,
+            self._source[1],
+            start=start,
+            stop=stop if stop < self._layout.size else None,
+            urgency=urgency,
+            max_token_age=self._parts.policy.max_token_age,
+        )
 
     async def _read_spare(self) -> None:
         while run := self._next_run():

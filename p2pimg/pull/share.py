@@ -15,10 +15,10 @@ from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access
 from p2pimg.pull.exchange import Exchange
+from p2pimg.pull.habits import Habits
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
 from p2pimg.pull.parts import Parts
-from p2pimg.pull.reader import Habits
 from p2pimg.pull.seeker import Seeker
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects

@@ -63,13 +63,14 @@ class Inflow:
 
     def __init__(self, read: Callable[[], Awaitable[bytes]], traffic: Traffic, source: str) -> None:
         self.total = 0
+        self.arrived = time.monotonic()  # when `total` last grew
         self._read, self._traffic, self._source = read, traffic, source
         self._rest = b""
 
     async def read(self, limit: int) -> bytes:
         if not self._rest:
             self._rest = await self._read()
-            self.total += len(self._rest)
+            self.total, self.arrived = self.total + len(self._rest), time.monotonic()
             self._traffic.received[self._source] += len(self._rest)
             await self._traffic.down.take(len(self._rest))
         part, self._rest = self._rest[:limit], self._rest[limit:]

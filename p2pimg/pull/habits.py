@@ -1,0 +1,80 @@
+"""Finds out whether a registry limits each connection, at the cost of one small range.
+
+Such a connection runs at a steady rate, and keeps it when a second one opens, which runs as fast. When a
+link or this node is the limit, the rate wavers or is shared. A wrong yes is the costlier mistake: it cuts
+the first GET short, and loses whatever was on its way.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+from p2pimg.oci.errors import Error
+from p2pimg.pull.traffic import Inflow
+
+_MEASURE = 0.5
+_WORTH_TRYING = 5.0  # seconds still to go
+_SAMPLE_SECONDS = 0.4
+_SAMPLE_SHARE = 1 / 64
+_SMALLEST_SAMPLE = 192 << 10
+_SAMPLE_DEADLINE = 10
+_YES_FOR, _NO_FOR = 600.0, 60.0
+_MAX_REGISTRIES = 256
+
+Sampler = Callable[[int], AbstractAsyncContextManager[Inflow]]
+
+
+class _Gauge:
+    """A rate from arrival to arrival, which bursts don't distort."""
+
+    def __init__(self, inflow: Inflow) -> None:
+        self._inflow, self._total, self._since = inflow, inflow.total, inflow.arrived
+
+    @property
+    def rate(self) -> float:
+        return (self._inflow.total - self._total) / max(self._inflow.arrived - self._since, 1e-6)
+
+    async def after(self, seconds: float) -> float:
+        await asyncio.sleep(seconds)
+        return self.rate
+
+
+class Habits:
+    def __init__(self) -> None:
+        self._limited: dict[str, tuple[bool, float]] = {}
+        self._trying = False
+
+    async def limit_of(self, registry: str, first: Inflow, remaining: int, sample: Sampler) -> float | None:
+        """Bytes per second, if the registry limits `first` to that and enough remains for it to matter."""
+        earlier, rate = await _Gauge(first).after(_MEASURE), await _Gauge(first).after(_MEASURE)
+        if not rate or remaining < rate * _WORTH_TRYING:
+            return None
+        limited, until = self._limited.get(registry, (False, 0))
+        if time.monotonic() < until:
+            return rate if limited else None
+        length = min(max(int(rate * _SAMPLE_SECONDS), _SMALLEST_SAMPLE), int(remaining * _SAMPLE_SHARE))
+        if self._trying or length < _SMALLEST_SAMPLE or not 0.85 < earlier / rate < 1.15:
+            return None
+        self._trying = True
+        try:
+            limited = await _both_keep((earlier + rate) / 2, first, length, sample)
+        except (Error, TimeoutError):  # no permit to spare, or no ranges
+            limited = False
+        finally:
+            self._trying = False
+        if len(self._limited) >= _MAX_REGISTRIES:
+            self._limited.clear()
+        self._limited[registry] = limited, time.monotonic() + (_YES_FOR if limited else _NO_FOR)
+        return rate if limited else None
+
+
+async def _both_keep(rate: float, first: Inflow, length: int, sample: Sampler) -> bool:
+    async with asyncio.timeout(_SAMPLE_DEADLINE), sample(length) as second:
+        began, beside = time.monotonic(), _Gauge(first)
+        while await second.read(length):
+            pass
+    took = time.monotonic() - began
+    if not beside.rate:  # it comes in bursts, and the sample fitted between two
+        await asyncio.sleep(_MEASURE)
+    return length / took > 0.75 * rate and 0.88 < beside.rate / rate < 1.15
