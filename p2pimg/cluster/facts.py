@@ -81,7 +81,8 @@ class Facts:
         fact, refusal = self._get(now, call.key), self._get(now, call.refusal_key)
         if fact and fact.is_fresh(call.max_age, waited):
             return Finding(fact, fresh=True)
-        if refusal and refusal.age <= call.refusal_age + waited:
+        purged_since = refusal and fact and not fact.value and fact.age < refusal.age
+        if refusal and refusal.age <= call.refusal_age + waited and not purged_since:
             return Finding(fact, refusal=refusal)
         count, until = self._failures.get(call.key, (0, 0))
         if count >= 2 and now < until and call.has_stale:

@@ -58,7 +58,7 @@ def blob_key(repository: Repository, digest: Digest) -> str:
     return f"blob/{repository}@{digest}"
 
 
-def _grant_key(repository: Repository, fingerprint: str) -> str:
+def grant_key(repository: Repository, fingerprint: str) -> str:
     return f"grant/{repository}#{fingerprint}"
 
 
@@ -132,7 +132,7 @@ class Gate:
     async def _admit(self, access: Access, key: str, probe: Probe, *, hurried: bool) -> Fact:
         repository, login = access.repository, access.logins[0]
         asker = self.fingerprint(login)
-        grant_key = _grant_key(repository, asker)
+        granted = grant_key(repository, asker)
         probed: list[Fact] = []
 
         async def check() -> list[Fact]:
@@ -140,13 +140,13 @@ class Gate:
             try:
                 descriptor, login_age = await probe(login)
             except Denied:
-                if self._knowledge.get(grant_key) or login:
-                    await self._knowledge.publish(Fact(grant_key, b""))  # so that no grace applies to it
+                if self._knowledge.get(granted) or login:
+                    await self._knowledge.publish(Fact(granted, b""))  # so that no grace applies to it
                 raise
             stretch = self._parts.permits.stretch(repository.registry)
             probed[:] = (
                 item_fact(key, descriptor, stretch=stretch),
-                Fact(grant_key, _GRANTED, login_age, stretch=1 if login else stretch),
+                Fact(granted, _GRANTED, login_age, stretch=1 if login else stretch),
             )
             return probed
 
@@ -165,7 +165,7 @@ class Gate:
 
         async def another_login_was_granted() -> bool:
             for other in () if hurried else access.logins[1:]:
-                grant = await self._knowledge.peek(_grant_key(repository, self.fingerprint(other)))
+                grant = await self._knowledge.peek(grant_key(repository, self.fingerprint(other)))
                 if grant and grant.value and self._within_grace(grant, other):
                     return True
             return hurried
@@ -183,7 +183,7 @@ class Gate:
             return item
         await self._knowledge.need(
             Question(
-                grant_key,
+                granted,
                 repository,
                 self._policy.auth_ttl,
                 check_grant,

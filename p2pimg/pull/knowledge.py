@@ -91,6 +91,11 @@ class Knowledge:
             record = _Record(fact.value, time.time() - fact.age, fact.lasting, fact.stretch)
             self._table.put(fact.key, wire.encode(record))
 
+    def purge(self, key: str) -> None:
+        """On this node. A remembered miss goes too."""
+        self.learn(Fact(key, b""))
+        self._refusals = {k: v for k, v in self._refusals.items() if not k.startswith(f"no/{key}#")}
+
     async def publish(self, fact: Fact) -> None:
         self.learn(fact)
         await self._send(fact.key, Publish([fact]))

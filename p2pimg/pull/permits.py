@@ -31,8 +31,8 @@ class ClusterPermit:
         self.recalled = False
         self._owner = owner
 
-    async def again(self, repository: Repository, urgency: Urgency) -> bool:
-        self.claim = msgspec.structs.replace(self.claim, repository=repository.name, urgency=int(urgency))
+    async def again(self, repository: Repository, urgency: Urgency, size: int = 0) -> bool:
+        self.claim = Claim(self.claim.id, self.claim.node, repository.name, int(urgency), size)
         return await self._owner.turn(self, reuse=True, wait=True)
 
     async def parked(self) -> None:
@@ -68,13 +68,13 @@ class ClusterPermits:
         self._tasks = tasks
         self._ids = itertools.count()
 
-    async def acquire(self, repository: Repository, urgency: Urgency) -> ClusterPermit:
-        while not (permit := await self._acquire(repository, urgency, wait=True)):  # noqa: ASYNC110 - a retry
+    async def acquire(self, repository: Repository, urgency: Urgency, size: int = 0) -> ClusterPermit:
+        while not (permit := await self._acquire(repository, urgency, size)):  # noqa: ASYNC110 - a retry
             await asyncio.sleep(random.uniform(0.1, 0.5))
         return permit
 
     async def try_acquire(self, repository: Repository, urgency: Urgency) -> ClusterPermit | None:
-        return await self._acquire(repository, urgency, wait=False)
+        return await self._acquire(repository, urgency, 0, wait=False)
 
     async def let_go(self, registry: str) -> None:
         """Waits for a turn to fail a client, who will then go to the registry itself."""
@@ -113,9 +113,13 @@ class ClusterPermits:
         self.held.get(permit.registry, set()).discard(permit)
         self.report(Report(permit.registry, released=[permit.claim.id]))
 
-    async def _acquire(self, repository: Repository, urgency: Urgency, *, wait: bool) -> ClusterPermit | None:
+    async def _acquire(
+        self, repository: Repository, urgency: Urgency, size: int, *, wait: bool = True
+    ) -> ClusterPermit | None:
         network, registry = self.coordinators.network, repository.registry
-        claim = Claim(f"{network.boot}-{next(self._ids)}", network.address, repository.name, int(urgency))
+        claim = Claim(
+            f"{network.boot}-{next(self._ids)}", network.address, repository.name, int(urgency), size
+        )
         permit, granted = ClusterPermit(self, registry, claim), False
         try:
             granted = await self.turn(permit, reuse=False, wait=wait)

@@ -65,7 +65,9 @@ class BlobStream:
         stop: int | None,
         urgency: Urgency,
         max_token_age: float,
+        likely_size: int,
     ) -> None:
+        self._likely_size = likely_size
         self._requester = requester
         self._repository = repository
         self._digest = digest
@@ -149,7 +151,7 @@ class BlobStream:
         habits, is_spare = self._requester.habits[call.endpoint], self._urgency is Urgency.SPARE
         if is_spare and time.monotonic() < habits.ignores_range_until:
             raise NoSpare(f"{self._repository.registry} ignores Range")
-        headers = self._range()
+        call, headers = replace(call, size=self._likely_size), self._range()
         granted = await self._requester.request(
             call, "GET", f"blobs/{self._digest}", self._login, headers, self._max_token_age, (416,)
         )

@@ -138,9 +138,15 @@ class Upstreams:
         stop: int | None = None,
         urgency: Urgency,
         max_token_age: float,
+        likely_size: int = 0,
     ) -> BlobStream:
-        """For `async with`. `stop` is exclusive, and may lie beyond the blob's end."""
-        return BlobStream(self._requester, repository, digest, login, start, stop, urgency, max_token_age)
+        """For `async with`. `stop` is exclusive, and may lie beyond the blob's end.
+
+        `likely_size` only sets the request's place in the budget's queue.
+        """
+        return BlobStream(
+            self._requester, repository, digest, login, start, stop, urgency, max_token_age, likely_size
+        )
 
     async def get_list(
         self, repository: Repository, path_and_query: str, login: Login, *, max_token_age: float = 60.0

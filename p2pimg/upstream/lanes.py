@@ -44,21 +44,21 @@ class Lanes:
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
 
-    async def take(self, repository: Repository, urgency: Urgency, route: Route) -> Lane:
+    async def take(self, repository: Repository, urgency: Urgency, route: Route, size: int) -> Lane:
         """A lane whose turn it is to send one request. Give it to `park` or `discard` afterwards."""
         idle = [lane for lane in self._idle if lane.registry == repository.registry]
         if idle:
             lane = next((lane for lane in reversed(idle) if lane.leads_to(route)), idle[0])
-            if taken := await self._take_idle(lane, repository, urgency, route):
+            if taken := await self._take_idle(lane, repository, urgency, route, size):
                 return taken
         if urgency is not Urgency.SPARE:
-            return Lane(repository.registry, await self._permits.acquire(repository, urgency))
+            return Lane(repository.registry, await self._permits.acquire(repository, urgency, size))
         if (permit := await self._permits.try_acquire(repository, urgency)) is None:
             raise NoSpare(f"no spare connection to {repository.registry}")
         return Lane(repository.registry, permit)
 
     async def _take_idle(
-        self, lane: Lane, repository: Repository, urgency: Urgency, route: Route
+        self, lane: Lane, repository: Repository, urgency: Urgency, route: Route, size: int
     ) -> Lane | None:
         watcher = self._idle.pop(lane)
         watcher.cancel()
@@ -69,7 +69,7 @@ class Lanes:
                 self.park(lane)
                 return Lane(repository.registry, second)
             async with asyncio.timeout(SPARE_TURN_SECONDS if urgency is Urgency.SPARE else None):
-                if await lane.permit.again(repository, urgency):
+                if await lane.permit.again(repository, urgency, size):
                     return lane
         except TimeoutError:
             pass

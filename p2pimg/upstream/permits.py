@@ -18,7 +18,7 @@ class Urgency(IntEnum):
 
 
 class Permit(Protocol):
-    async def again(self, repository: Repository, urgency: Urgency) -> bool:
+    async def again(self, repository: Repository, urgency: Urgency, size: int = 0) -> bool:
         """Wait for a turn to send another request. False: close the connection, release, and queue anew."""
 
     async def parked(self) -> None:
@@ -38,8 +38,11 @@ class Permit(Protocol):
 
 
 class Permits(Protocol):
-    async def acquire(self, repository: Repository, urgency: Urgency) -> Permit:
-        """Wait for the right to open a connection and send one request. The caller sets the deadline."""
+    async def acquire(self, repository: Repository, urgency: Urgency, size: int = 0) -> Permit:
+        """Wait for the right to open a connection and send one request. The caller sets the deadline.
+
+        `size` is that of the blob to be read: among equals, smaller ones go first.
+        """
 
     async def try_acquire(self, repository: Repository, urgency: Urgency) -> Permit | None:
         """The same, but only if nobody has to wait for it."""

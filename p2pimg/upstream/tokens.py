@@ -113,7 +113,7 @@ class Tokens:
                 f"{authority(root)} wants the login sent to {authority(realm)} over plain http: refused"
             )
         urgency = Urgency.SPARE if call.urgency is Urgency.SPARE else Urgency.METADATA
-        call = replace(call, kind="token", urgency=urgency)
+        call = replace(call, kind="token", urgency=urgency, size=0)
         fields = [("service", challenge.service)] if challenge.service else []
         if login and not login.username:
             fields += [("grant_type", "refresh_token"), ("refresh_token", login.secret)]

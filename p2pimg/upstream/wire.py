@@ -49,6 +49,7 @@ class Call:
     kind: str
     urgency: Urgency
     has_alternative: bool  # then throttling leads to the next URL, rather than pausing the cluster
+    size: int = 0  # of the blob to be read
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +170,7 @@ class Wire:
 
     async def _send_once(self, call: Call, request: Request) -> Reply:
         route = await self._route(call.endpoint, request.url)
-        lane = await self._lanes.take(call.repository, call.urgency, route)
+        lane = await self._lanes.take(call.repository, call.urgency, route, call.size)
         try:
             connection = await lane.connect(route)
             async with asyncio.timeout(self._patience.stall):

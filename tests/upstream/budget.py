@@ -18,7 +18,7 @@ class Budget:
         self.wants_idle_back = False
         self.paused_until = 0.0
 
-    async def acquire(self, repository, urgency):
+    async def acquire(self, repository, urgency, size=0):
         self.waiting += 1
         try:
             await until(lambda: self.held < self.connections and time.monotonic() >= self.paused_until)
@@ -37,7 +37,7 @@ class _Permit:
         self._state = "busy"
         budget.held += 1
 
-    async def again(self, repository, urgency):
+    async def again(self, repository, urgency, size=0):
         assert self._state == "busy"
         await until(lambda: time.monotonic() >= self._budget.paused_until)
         return self._budget.allows_again
