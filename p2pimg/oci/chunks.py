@@ -15,7 +15,7 @@ from blake3 import blake3
 from p2pimg.oci.errors import Invalid
 
 SMALL_BLOB = 1 << 20  # up to here a blob is one chunk, and not worth a torrent
-MIN_CHUNK = 1 << 20
+MIN_CHUNK = 512 << 10
 MAX_CHUNK = 64 << 20
 MIN_PIECE = 32 << 10
 MAX_BLOB = 1 << 40

@@ -15,7 +15,7 @@ from p2pimg.oci.errors import Corrupt, Error, NotFound
 from p2pimg.pull.neighbour import Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
-from p2pimg.pull.sources import BACKLOG, PER_SOURCE
+from p2pimg.pull.sources import BACKLOG
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Inflow
@@ -47,6 +47,7 @@ class Exchange:
         self._downloads: dict[int, _Download] = {}
         self._torrents: dict[int, Torrent] = {}
         self._needed_at: dict[int, float] = {}
+        self._was_live = 0
         self._checking = 0
         self._http_only = 0
         self._swarm_worked = False
@@ -101,10 +102,10 @@ class Exchange:
         needed = 0
         for n in takers:
             held = stock.have & ~n.have
-            needed |= held & n.takes | (lowest(held, BACKLOG + PER_SOURCE // 2) if n.follows else 0)
+            needed |= held & n.takes | (lowest(held, 2 * BACKLOG) if n.follows else 0)
         for index in indexes(needed & ~self.live if swarm else 0):
             if stock.checked >> index & 1:
-                self._add(index, [n.swarm_address for n in takers if n.takes >> index & 1], seed=True)
+                self._add(index, self._takers(1 << index), seed=True)
             elif not self._checking >> index & 1:
                 self._checking |= 1 << index
                 self._tasks.spawn(self._check_before_seeding(index))
@@ -147,9 +148,7 @@ class Exchange:
     def _begin(self, now: float, index: int, source: Neighbour) -> None:
         bit, download = 1 << index, _Download(source, now, now)
         if source.swarms and not self._http_only & bit:
-            # Followers too, in case they were taking this chunk before it had to be started again.
-            takers = [n.swarm_address for n in self._around.members.values() if n.swarms and n.takes & bit]
-            self._add(index, [source.swarm_address, *takers], seed=False)
+            self._add(index, [source.swarm_address, *self._takers(bit)], seed=False)
         if not self.live & bit:
             if not source.have & bit:
                 return
@@ -166,6 +165,12 @@ class Exchange:
             if not keep_torrent:
                 self._retire(index)
 
+    def _takers(self, bit: int) -> list[Address]:
+        """If the chunk had a torrent before, neighbours may have been taking it without yet saying so."""
+        unsure = self._was_live & bit
+        neighbours = [n for n in self._around.members.values() if n.swarms and not n.have & bit]
+        return [n.swarm_address for n in neighbours if n.takes & bit or (unsure and n.eager)]
+
     def _add(self, index: int, dial: list[Address], *, seed: bool) -> None:
         """A neighbour without the torrent refuses, and dials back when it adds it."""
         swarm = self._parts.swarm
@@ -174,6 +179,7 @@ class Exchange:
         ):
             self._torrents[index] = torrent
             self.live |= 1 << index
+            self._was_live |= 1 << index
 
     def _retire(self, index: int) -> None:
         self._needed_at.pop(index, None)
@@ -216,7 +222,10 @@ class Exchange:
             await self._blob.check(chunk)
             await self._blob.note(chunk)
             self._parts.traffic.received["swarm"] += chunk.length
-            self._typical += (time.monotonic() - download.began - self._typical) / 4
+            took = time.monotonic() - download.began
+            self._typical += (took - self._typical) / 4
+            details = {"digest": self._blob.digest, "chunk": index, "peer": download.source.address}
+            log.debug("a chunk arrived", extra=details | {"seconds": round(took, 3)})
             self._stock.add(chunk, scarce=False)
         except NoRoom as error:
             self._stock.fail(error)

@@ -86,7 +86,7 @@ class Neighbourhood:
                 Void(f"the registry's bytes for {self._digest} do not match that digest", everywhere=True)
             )
         elif state.mood == Mood.BYE:
-            if neighbour and neighbour.wanted:
+            if neighbour and (neighbour.wanted or neighbour.taking):
                 neighbour.told, neighbour.listed, neighbour.linked = (), 0, False
             elif neighbour:
                 del self.members[sender]
@@ -122,7 +122,7 @@ class Neighbourhood:
             self.sources.shortcut = self.members.get(
                 rings.predecessor(self._network.address, 1) if self._large else ""
             )
-        for n in [n for n in self.members.values() if (done or not n.wanted) and not n.linked]:
+        for n in [n for n in self.members.values() if (done or not (n.wanted or n.taking)) and not n.linked]:
             del self.members[n.address]
             if n.heard or n.told:
                 self._network.tell(n.address, State(self._digest, self._stock.layout.size, Mood.BYE))
@@ -149,7 +149,7 @@ class Neighbourhood:
             state = State(
                 self._digest,
                 stock.layout.size,
-                Mood.LINKED if n.wanted else Mood.WILLING,
+                Mood.LINKED if n.wanted or n.taking else Mood.WILLING,
                 self._zone,
                 self.swarm,
                 to_bytes(stock.known),

@@ -17,9 +17,11 @@ from collections.abc import Collection, Iterator
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.pull.neighbour import Neighbour
 
-WINDOW = 12  # a node fetches only among the lowest chunks that it lacks
-PER_SOURCE = 6
+WINDOW = 24  # a node fetches only among the lowest chunks that it lacks
+PER_SOURCE = 16
 BACKLOG = 3  # of those, how many the source may already hold in full
+BEHIND = 6  # chunks that the predecessor holds and this node lacks, at which it counts as slow
+DOUBT = 1.0
 SHORTCUT = 16
 LARGE_SWARM = 64
 ADRIFT_AFTER = 3.0
@@ -39,6 +41,7 @@ class Sources:
         phase = zlib.crc32(address.encode()) % SHORTCUT
         self._lottery = sum(1 << index for index in range(phase, count, SHORTCUT))
         self._waiting_since: float | None = None
+        self._doubted_until = 0.0
         self._followed_have, self._followed_moved = 0, 0.0
 
     def choose(
@@ -53,22 +56,25 @@ class Sources:
         unstarted = lowest(known & ~have, WINDOW) & ~coming
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
         lost = self.predecessor is None or (self.predecessor.heard and not before)
+        if before and (before.have & ~have).bit_count() >= (2 if now < self._doubted_until else BEHIND):
+            self._doubted_until = now + DOUBT
+        slow = now < self._doubted_until
         for index in indexes(unstarted & offered):
             bit = 1 << index
             ready = [n for n in awake if n.offer & bit and _has_room(n)]
-            if before and before in ready:
+            lagging = bool(before and before.busy and not before.offer & bit)
+            others = [n for n in ready if adrift or self._may_take(n, bit, lost or slow or lagging)]
+            others = [n for n in others if n is not before]
+            # A predecessor that seems slow keeps one chunk at a time, by which to clear its name.
+            if before and before in ready and not (slow and before.taking and others):
                 source: Neighbour | None = before
             else:
-                failing = lost or bool(
-                    before and (before.offer & bit or (before.busy and not before.coming & bit))
-                )
-                allowed = [n for n in ready if adrift or self._may_take(n, bit, failing)]
-                source = min(allowed, key=_burden, default=None)
+                source = min(others, key=_burden, default=None)
             if source:
                 coming |= bit
                 yield index, source
-        self.busy = bool(before and before.offer & known & ~have & ~coming)
-        self.needy = self._small or lost or adrift or self.busy or bool(before and before.busy)
+        self.busy = bool(before and (before.offer & known & ~have & ~coming).bit_count() >= BACKLOG)
+        self.needy = self._small or lost or adrift or slow or bool(before and before.busy)
 
     def second_source(
         self, index: int, neighbours: Collection[Neighbour], *, desperate: bool
