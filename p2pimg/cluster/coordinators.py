@@ -1,20 +1,17 @@
 """Finds the coordinators, and sends each call to the one that owns its route."""
 
 import asyncio
-import logging
 import random
-import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from p2pimg.cluster.network import Network
+from p2pimg.cluster.names import Name
+from p2pimg.cluster.network import Network, is_loopback
 from p2pimg.cluster.ranking import rank, slot_of
 from p2pimg.cluster.wire import Call, Unreachable
 from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Error, Unavailable
-
-log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
@@ -23,6 +20,10 @@ SURVEYED = 6  # ranks that are asked before anyone goes to the registry
 PROBED = 64  # up to this many members are dialled ahead of need, so that dead ones cost a pull nothing
 _MAX_MEMBERS = 16384
 _MAX_MET = 256
+# With more members than PROBED:
+_RANKED = 256
+_SWEPT_AT_ONCE = 32
+_CUT_OFF = 32  # members down, and none up, after which the rest are not worth a pull's wait
 
 
 class Introduce(Call[None]):
@@ -41,7 +42,10 @@ class Coordinators:
         self.settled = asyncio.Event()  # the first round of dialling is over
         self.on_resolved: Callable[[list[str]], None] = lambda members: None
         self._peers, self._wait, self._remembered = peers, wait, list(remembered)
-        self._answers = {peer: [str(peer)] for peer in peers if peer.is_ip}
+        self._fixed = {str(peer) for peer in peers if peer.is_ip}
+        self._names = [Name(peer, self._on_new_answer) for peer in set(peers) if not peer.is_ip]
+        self._member_set: set[str] = set()
+        self._cut_off = False
         self._met: dict[str, float] = {}
         self._introduced: dict[str, str] = {}
         self._ranks: dict[int, list[str]] = {}
@@ -63,9 +67,9 @@ class Coordinators:
         """The best ranks not known to be down. This node alone, if there is none."""
         slot = route if isinstance(route, int) else slot_of(route)
         if slot not in self._ranks:
-            self._ranks[slot] = rank(slot, self.members)[: 4 * PROBED]
+            self._ranks[slot] = rank(slot, self.members)[:_RANKED]
         found: dict[str, str] = {}  # by boot, since a dual-stack node is listed twice
-        for member in self._ranks[slot]:
+        for member in () if self._cut_off else self._ranks[slot]:
             if not self.network.is_down(member):
                 found.setdefault(self.network.boot_of(member) or member, member)
                 if len(found) == count:
@@ -110,13 +114,15 @@ class Coordinators:
     @property
     def waiting_for_peers(self) -> bool:
         """With no coordinator in reach, going alone at once would send every node to the registry."""
-        if not self._peers or any(not self.network.is_down(member) for member in self.members):
-            self._alone_since = None
+        if not self._is_alone():
             return False
         self._alone_since = self._alone_since or time.monotonic()
         # A name that does not resolve yet is a cluster starting up. Addresses that refuse are likelier gone.
         patience = self._wait * (0.25 if self.resolved else 1) * (1 + self._jitter / 6)
         return time.monotonic() - self._alone_since < patience
+
+    def _is_alone(self) -> bool:
+        return self.configured and (self._cut_off or all(map(self.network.is_down, self.members)))
 
     async def _await_company(self) -> None:
         await self.settled.wait()
@@ -125,49 +131,43 @@ class Coordinators:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for peer in self._peers:
-                if not peer.is_ip:
-                    tasks.create_task(self._follow(peer))
+            for name in self._names:
+                tasks.create_task(name.follow(lambda: bool(self._company())))
             while True:
                 self._probe()
                 await asyncio.sleep(0.25 if self.settled.is_set() else 0.02)
 
-    async def _follow(self, peer: Address) -> None:
-        """A failed look-up keeps the last answer: an outage of DNS must not split the cluster."""
-        while True:
-            try:
-                async with asyncio.timeout(5):
-                    found = await asyncio.get_running_loop().getaddrinfo(*peer, type=socket.SOCK_STREAM)
-                answer = sorted({str(Address.of(str(entry[4][0]), peer.port)) for entry in found})
-            except (OSError, UnicodeError) as error:
-                answer = self._answers.get(peer, [])
-                if peer not in self._answers:
-                    log.warning("--peers does not resolve", extra={"peer": str(peer), "error": str(error)})
-            if self._answers.get(peer) != answer:
-                self._answers[peer] = answer
-                self._update()
-                self._probe()
-            await asyncio.sleep(random.uniform(4, 6) if len(self.live()) > 1 else random.uniform(0.5, 1))
+    def _company(self) -> list[str]:
+        """The other members that are up."""
+        network = self.network
+        return [
+            m for m in network.links if m in self._member_set and m not in network.own and network.boot_of(m)
+        ]
+
+    def _on_new_answer(self) -> None:
+        self._update()
+        self._probe()
 
     def _update(self) -> None:
-        listed = {member for answer in self._answers.values() for member in answer}
+        named = {member for name in self._names for member in name.members}
+        listed = self._fixed | named
         if listed:
             self.resolved = True
             self.on_resolved(sorted(listed))
-        named = any(self._answers.get(peer) for peer in self._peers if not peer.is_ip)
-        if not named and any(not peer.is_ip for peer in self._peers):
+        if self._names and not named:
             listed |= set(self._remembered)
         members = sorted(listed | set(self._met))[:_MAX_MEMBERS]
         if members != self.members:
-            self.members, self._ranks = members, {}
-            self.network.keep = set(members) if len(members) <= PROBED else ()
-            for callback in self.network.on_change:
-                callback()
+            self.members, self._member_set, self._ranks = members, set(members), {}
+            self.network.listed = self._member_set
+            self.network.keep = self._member_set if len(members) <= PROBED else ()
+            self.network.changed()
 
     def _probe(self) -> None:
         network, now = self.network, time.monotonic()
         probed = self.members if len(self.members) <= PROBED else []
-        listed_as = next((member for member in self.members if member in network.own), None)
+        own = sorted(network.own & self._member_set, key=lambda member: (is_loopback(member), member))
+        listed_as = own and (network.address if is_loopback(own[0]) else own[0])
         for member in probed:
             if member in network.own:
                 continue
@@ -179,17 +179,41 @@ class Coordinators:
                     network.tell(member, Introduce(listed_as))
             elif member not in network.down or now - network.down[member][0] > 1:
                 network.dial(member)
+        cut_off = not probed and self._sweep(now)
+        if cut_off != self._cut_off:
+            self._cut_off = cut_off
+            network.changed()
+        if not self._is_alone():
+            self._alone_since = None
         self._introduced = {
             member: self._introduced[member] for member in probed if member in self._introduced
         }
         for member in [member for member, seen in self._met.items() if now - seen > 60]:
             del self._met[member]
             self._update()
-        pending = len(self._answers) < len(set(self._peers)) or any(
+        pending = not all(name.tried for name in self._names) or any(
             network.is_dialling(member) and not network.is_down(member) for member in probed
         )
         if not pending or now - self._started > 2.5:
             self.settled.set()
+
+    def _sweep(self, now: float) -> bool:
+        """Too many to dial them all: try the dead again, and others as long as most turn out dead.
+
+        True if this node seems cut off from them.
+        """
+        network, company = self.network, self._company()
+        down = sorted((since, m) for m, (since, _) in network.down.items() if m in self._member_set)
+        for member in [m for since, m in down if now - since > 3 and not network.is_dialling(m)][:2]:
+            network.dial(member)
+        if len(company) < len(down) < _RANKED:
+            room = _SWEPT_AT_ONCE - sum(
+                network.is_dialling(m) and m not in network.down for m in network.links
+            )
+            untried = self._member_set.difference(network.down, network.links, network.own)
+            for member in random.sample(list(untried), max(0, min(room, len(untried)))):
+                network.dial(member)
+        return not company and len(down) >= _CUT_OFF
 
     def _on_introduce(self, call: Introduce, caller: str) -> None:
         member = str(Address.parse(call.member))

@@ -192,6 +192,11 @@ class Link(_Channel):
             if not answer.done():
                 answer.set_exception(Unreachable(f"peer {self.address}: {self.failure}"))
 
+    @property
+    def overdue(self) -> bool:
+        """True for one tick, when a ping has gone unanswered for a while."""
+        return self._pinged == 2
+
     def tick(self) -> bool:
         """Call every TICK. False once the peer has stayed silent too long."""
         self.idle = 0 if self._waiting else self.idle + 1

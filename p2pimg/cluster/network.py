@@ -45,9 +45,12 @@ class Network:
         self.links: dict[str, Link] = {}
         self.down: dict[str, tuple[float, str]] = {}  # address: when, and why
         self.own = {self.address, UNPLACED}  # every address that leads here
-        self.keep: Container[str] = ()  # addresses that are dialled again, and stay down until one answers
+        self.listed: Container[
+            str
+        ] = ()  # addresses that are dialled again, and so stay down until they answer
+        self.keep: Container[str] = ()  # those whose links stay open
         self.on_change: list[Callable[[], None]] = []
-        self._port = port
+        self._port, self._given = port, address is not None
         self._dialling: dict[str, int] = {}
         self._tasks: dict[Link, asyncio.Task[None]] = {}
         self._callers: set[asyncio.Task[Any]] = set()
@@ -153,6 +156,11 @@ class Network:
             await self._session.close()
 
     def _tick(self) -> None:
+        if any(link.overdue for link in self.links.values()):
+            # Nodes often fail together. Finding out now spares a pull a wait for each in turn.
+            for address, link in self.links.items():
+                if address in self.keep:
+                    link.idle = 0
         for address, link in list(self.links.items()):
             if address in self._dialling:
                 self._dialling[address] += 1
@@ -169,7 +177,7 @@ class Network:
                 self._tasks[link].cancel()
         now = time.monotonic()
         for address, (since, _) in list(self.down.items()):
-            if address not in self.keep and now - since > _DOWN_FOR:
+            if address not in self.listed and address not in self._dialling and now - since > _DOWN_FOR:
                 del self.down[address]
 
     async def _run_link(self, link: Link) -> None:
@@ -179,7 +187,7 @@ class Network:
             if link.hello and link.hello.boot == self.boot:
                 self.own.add(link.address)
                 self._tasks[link].cancel()
-            self._changed()
+            self.changed()
 
         try:
             await link.run(lambda: self._connect(link.address), up)
@@ -207,11 +215,17 @@ class Network:
                 raise
 
     async def _greet(self, socket: Socket) -> Hello:
-        if self.address == UNPLACED and (local := socket.get_extra_info("sockname")):
-            self.address = str(Address.of(local[0], self._port))
-            self.own.add(self.address)
+        if not self._given and (local := socket.get_extra_info("sockname")):
+            self._place(str(Address.of(local[0], self._port)))
         await socket.send_bytes(wire.encode(Hello(self.address, self.boot, __version__, time.time())))
         return wire.decode(await socket.receive_bytes(), Hello)
+
+    def _place(self, seen: str) -> None:
+        """A host's own name often leads to loopback, which is of no use to others."""
+        if self.address == UNPLACED or (is_loopback(self.address) and not is_loopback(seen)):
+            self.address = seen
+            self.own.add(seen)
+            self.changed()
 
     async def _accept(self, request: web.Request) -> web.StreamResponse:
         if len(self._callers) >= _MAX_CALLERS:
@@ -229,7 +243,7 @@ class Network:
             if hello.address in self.down:
                 del self.down[hello.address]
                 self.dial(hello.address)
-                self._changed()
+                self.changed()
             await Answerer(self.handlers, hello.address).run(socket)
         except (OSError, Error, TypeError, aiohttp.ClientError) as error:
             log.debug("a caller failed its greeting", extra={"error": _explain(error)})
@@ -242,11 +256,15 @@ class Network:
         self.down[address] = time.monotonic(), reason
         if was_up:
             log.info("a peer is down", extra={"peer": address, "reason": reason})
-            self._changed()
+            self.changed()
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
         for callback in self.on_change:
             callback()
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "[::1]:"))
 
 
 def _explain(error: BaseException) -> str:
