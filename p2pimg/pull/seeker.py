@@ -26,6 +26,7 @@ STALLED_AFTER = 1.5
 OUTAGE_PATIENCE = 20.0  # with part of a blob served; a client that is cut loose would meet the same outage
 _COLD_PATIENCE = 4.0
 _SHY_FOR = 2.0
+_VACANT_AFTER = 1.0  # a lease that stays free this long is one that no other node wants
 _GATEWAY_RENEWAL = 2.0
 _REJOIN = 120.0
 
@@ -49,6 +50,7 @@ class Seeker:
         self._shy_until = 0.0
         self._obstacle: Error | None = None  # why this node's last attempt to read failed
         self._blocked_since = 0.0
+        self._free_since: float | None = None  # since when nobody has been reading or holding it
         self._delegated = False
         self._letting_go: asyncio.Task[None] | None = None
 
@@ -87,16 +89,30 @@ class Seeker:
     def _stalled(self, now: float) -> bool:
         return now - self._stock.progressed > STALLED_AFTER
 
+    def _is_willing(self, now: float) -> bool:
+        share = self._share
+        if now < self._shy_until or not share.sources or (share.community.leaving and self._around.pullers()):
+            return False
+        return self._is_vacant(now) or not self._is_doubtful(now)
+
+    def _is_doubtful(self, now: float) -> bool:
+        """A node that could not reach the registry a moment ago lets all others go first."""
+        share = self._share
+        return bool(self._parts.swarm) and share.community.suspects.out_of_reach(now, share.registry)
+
+    def _is_vacant(self, now: float) -> bool:
+        return self._free_since is not None and now - self._free_since >= _VACANT_AFTER
+
     async def _join(self) -> None:
         now, coordinators, zone = time.monotonic(), self._parts.coordinators, self._parts.policy.zone
         first, self._around.needs_coordinator = not self._joined, False
-        willing = now >= self._shy_until and not (self._share.community.leaving and self._around.pullers())
         call = Join(
             self._digest,
             zone,
-            willing and bool(self._share.sources),
+            self._is_willing(now),
             not first and self._stalled(now),
-            self._around.avoided(),
+            # What this node announced before it knew its address must not pass for another's copy.
+            [*self._around.avoided(), *self._parts.network.own],
         )
         try:
             placement = self._placement = await coordinators.ask(self._digest, call, 20)
@@ -109,11 +125,18 @@ class Seeker:
             self._joined = time.monotonic() + (0 if first else random.uniform(0, 0.2))
         self._around.meet(placement.neighbours, placement.sources, placement.pullers)
         self._stock.on_change()
+        free = not placement.lease and not placement.reader and not placement.stocked
+        self._free_since = (self._free_since or self._joined) if free else None
         if placement.lease and await self._nobody_else_has_it():
+            self._stock.trust_kept()
             await self._read(placement)
             return
         self._share.not_reading()
-        if not placement.lease and not placement.reader and not placement.stocked:
+        if not placement.lease and not placement.stocked:
+            self._stock.trust_kept()
+        if free and self._share.repository and self._is_doubtful(now):
+            self._delegate(self._share.repository)
+        if self._is_vacant(now):
             self._give_up_if_hopeless()
         if first and placement.pullers <= 8:  # the next ranks need only a few, to tell a new owner of them
             coordinators.tell(self._digest, Announce(zone, pulling=[self._digest]), skip_owner=True)
@@ -153,6 +176,7 @@ class Seeker:
                     self._blocked(error)
                 except Unavailable as error:
                     self._blocked(error)
+                    self._note_registry(source[0], reached=False)
                     self._delegate(source[0])
                     break
         finally:
@@ -168,6 +192,11 @@ class Seeker:
     async def _read_from(self, source: tuple[Repository, Login], lease: Lease) -> None:
         share = self._share
         assert share.blob
+
+        def answered(login_age: float) -> None:
+            self._note_registry(source[0], reached=True)
+            share.upstream_answered(source, login_age)
+
         log.info("reading from the registry", extra={"digest": self._digest, "repository": str(source[0])})
         reader = Reader(
             self._parts,
@@ -176,7 +205,7 @@ class Seeker:
             self._stock,
             source,
             share.elsewhere,
-            lambda login_age: share.upstream_answered(source, login_age),
+            answered,
         )
         reading = share.tasks.spawn(reader.run())
         keeping = share.tasks.spawn(lease.keep(reader, lambda: share.community.leaving))
@@ -191,6 +220,9 @@ class Seeker:
         finally:
             reading.cancel()
             keeping.cancel()
+
+    def _note_registry(self, repository: Repository, *, reached: bool) -> None:
+        self._share.community.suspects.note_registry(time.monotonic(), repository.registry, reached=reached)
 
     def _blocked(self, error: Error) -> None:
         log.warning("can't read from the registry", extra={"digest": self._digest, "error": str(error)})

@@ -31,18 +31,25 @@ class Stock:
         self.failure: Error | None = None
         self.progressed = time.monotonic()
         self.bell = Bell()
+        self._kept: dict[int, Chunk] = {}  # on disk from an earlier attempt, which no digest has vouched for
         self.on_change: Callable[[], None] = lambda: None
 
     def restore(self, chunks: dict[int, Chunk], *, complete: bool) -> None:
-        """From disk."""
-        for index, chunk in chunks.items():
-            if complete or index != self.layout.last:
-                self.chunks[index] = chunk
-                self.have |= 1 << index
-        self.known = self.scarce = self.have
-        self.checked = 0 if complete else self.have
-        self.seal, self.complete = seal_of(chunks) if complete else b"", complete
+        """From disk. A partial blob's chunks count once a neighbour lists the same, or after `trust_kept`."""
+        if complete:
+            self.chunks.update(chunks)
+            self.known = self.scarce = self.have = self.layout.all
+            self.seal, self.complete = seal_of(chunks), True
+        else:
+            self._kept = {index: chunk for index, chunk in chunks.items() if index != self.layout.last}
+            for chunk in list(self.chunks.values()):
+                self._confirm(chunk)
         self._changed()
+
+    def trust_kept(self) -> None:
+        """Nobody has a verified list to compare them with."""
+        while self._kept:
+            self.add(self._kept.popitem()[1], scarce=True)
 
     def learn(self, chunks: Iterable[Chunk], seal: bytes) -> None:
         """From a neighbour."""
@@ -56,6 +63,11 @@ class Stock:
                 self.chunks[chunk.index] = chunk
                 self.known |= 1 << chunk.index
                 self.progressed = time.monotonic()
+                self._confirm(chunk)
+
+    def _confirm(self, chunk: Chunk) -> None:
+        if self._kept.pop(chunk.index, None) == chunk:
+            self.add(chunk, scarce=False)
 
     def add(self, chunk: Chunk, *, scarce: bool) -> None:
         """A chunk is on disk and verified."""
