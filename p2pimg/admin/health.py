@@ -5,14 +5,18 @@ containerd never falls back from a mirror that hangs, but does from one that is 
 
 import asyncio
 import faulthandler
+import json
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 
 from aiohttp import web
 
 UNHEALTHY_AFTER = 10
 EXIT_AFTER = 30
+LOCKED_EXIT_AFTER = 120  # seconds, and so longer: a process that is suspended for this long is ended too
 EXIT_CODE = 70
 
 
@@ -47,12 +51,17 @@ class Health:
 
     def _watch(self, stop: threading.Event) -> None:
         while not stop.wait(1):
+            # A call that hangs with the interpreter's lock stops this thread too, but not faulthandler's.
+            faulthandler.dump_traceback_later(LOCKED_EXIT_AFTER, file=2, exit=True)
             for part in self._stuck:
                 self._stuck[part] += 1
                 if self._stuck[part] > (4 * EXIT_AFTER if part == "disk access" else EXIT_AFTER):
-                    os.write(2, f'{{"level":"critical","message":"{part} is stuck; exiting"}}\n'.encode())
-                    faulthandler.dump_traceback(2)
+                    # Whatever reads the log may be what hangs.
+                    report = threading.Thread(target=_report, args=(part,), daemon=True)
+                    report.start()
+                    report.join(2)
                     os._exit(EXIT_CODE)
+        faulthandler.cancel_dump_traceback_later()
 
     async def _healthz(self, request: web.Request) -> web.Response:
         # A slow disk is common while layers are unpacked, and a restart would not help it.
@@ -63,3 +72,14 @@ class Health:
 
     async def _readyz(self, request: web.Request) -> web.Response:
         return await self._healthz(request) if self.ready else web.Response(status=503, text="not ready\n")
+
+
+def _report(part: str) -> None:
+    frames = sys._current_frames()
+    stacks = {
+        f"{thread.name} {thread.ident}": "".join(traceback.format_stack(frames[thread.ident]))
+        for thread in threading.enumerate()
+        if thread.ident in frames
+    }
+    line = json.dumps({"level": "critical", "message": f"{part} is stuck; exiting", "threads": stacks})
+    os.write(2, f"{line}\n".encode())
