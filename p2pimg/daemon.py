@@ -17,7 +17,11 @@ import uvloop
 from aiohttp import web
 
 from p2pimg import __version__, config
+from p2pimg.admin.checkup import Checkup
+from p2pimg.admin.checkup_messages import Whereabouts
 from p2pimg.admin.health import Health
+from p2pimg.admin.import_upload import ImportUploads
+from p2pimg.admin.imports import Imports
 from p2pimg.admin.metrics import Metrics
 from p2pimg.admin.operations import Operations
 from p2pimg.cluster.budget import Limits
@@ -37,7 +41,9 @@ from p2pimg.pull.permits import ClusterPermits
 from p2pimg.pull.puller import Puller
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Traffic
+from p2pimg.runtime.containerd_config import discards_layers
 from p2pimg.runtime.taint import lift_taint
+from p2pimg.runtime.unpack import Unpacker
 from p2pimg.store import folder
 from p2pimg.store.cache import Cache
 from p2pimg.store.content import ContentStore
@@ -84,6 +90,15 @@ def _read_keys(settings: Settings) -> list[str]:
     return keys
 
 
+def _unpacker(settings: Settings) -> Unpacker:
+    listen = settings.listen
+    return Unpacker(
+        None if settings.unpack_with == "docker" else settings.containerd_socket,
+        None if settings.unpack_with == "cri" else settings.docker_socket,
+        str(Address("127.0.0.1", listen.port) if listen.is_wildcard else listen),
+    )
+
+
 class Daemon:
     def __init__(self, settings: Settings, cache: Cache, key_texts: list[str], keys: Keys) -> None:
         self.settings, self._key_texts = settings, key_texts
@@ -127,14 +142,29 @@ class Daemon:
             tasks,
         )
         self._use_keys(keys)
-        self.content = ContentStore(cache, settings.containerd_root) if settings.containerd_root else None
+        root = settings.containerd_root
+        discards = bool(root) and discards_layers(settings.containerd_config)
+        self.content = ContentStore(cache, root, discards=discards) if root else None
         self.coordinator = Coordinator(coordinators, self._limits)
         name, platform = settings.node_name or socket.gethostname(), settings.platform or Platform.local()
         node = Node(network.address, name, settings.zone, str(platform), __version__, dict(settings.label))
         self.puller = Puller(self.parts, node, self.content)
         self.health = Health(lambda: swarm.silent_polls if swarm else 0)
         self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
-        self.operations = Operations(self.puller, None if settings.cluster_key_file else settings.folder)
+        self.operations = Operations(
+            self.puller,
+            self.coordinator.budgets,
+            _unpacker(settings),
+            secret_folder=None if settings.cluster_key_file else settings.folder,
+            keep_warm=settings.keep_warm,
+            keep_warm_unpack=settings.keep_warm_unpack,
+        )
+        admin, fanout = self.operations.admin, self.operations.fanout
+        self.imports = Imports(self.puller, fanout)
+        self.uploads = ImportUploads(self.puller, admin, self.imports)
+        paths = settings.hosts_dir, settings.containerd_config, settings.containerd_socket
+        hosts, config_file, runtime = (str(path.absolute()) for path in paths)
+        Checkup(self.parts, admin, fanout, Whereabouts(hosts, config_file, runtime, bool(self.content)))
         self._services: list[asyncio.Task[None]] = []
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -161,10 +191,13 @@ class Daemon:
                 self.puller.announcer,
                 parts.cache,
                 self.health,
+                self.operations,
             ):
                 self._start(service.run())
             self._start(parts.cache.records.run())
             self._start(self._follow_keys())
+            self._start(self.imports.run())
+            parts.tasks.spawn(self.uploads.recover())
             parts.tasks.spawn(self._become_ready())
             log.info("listening", extra={"listen": str(settings.listen), "release": __version__})
             stopping = parts.tasks.spawn(stop.wait())

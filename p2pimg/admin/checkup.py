@@ -1,0 +1,45 @@
+"""The checks of `p2pimg doctor` that only the running daemon can make."""
+
+import asyncio
+
+from p2pimg.admin import peer_checks, upstream_checks
+from p2pimg.admin.api import Admin
+from p2pimg.admin.checkup_messages import Examination, Examine, Whereabouts
+from p2pimg.admin.fanout import Fanout
+from p2pimg.oci.reference import parse_registry
+from p2pimg.pull.parts import Parts
+from p2pimg.runtime import machine_checks
+from p2pimg.runtime.findings import Finding
+
+
+class Checkup:
+    def __init__(self, parts: Parts, admin: Admin, fanout: Fanout, whereabouts: Whereabouts) -> None:
+        self._parts, self._fanout, self._whereabouts = parts, fanout, whereabouts
+        peer_checks.answer_checks(parts.network)
+        admin.add(Examine, self._examine)
+
+    async def _examine(self, call: Examine) -> Examination:
+        parts, cache = self._parts, self._parts.cache
+        used = sorted({registry for registry, _, _ in parts.traffic.upstream_requests} - {"other"})
+        registries = [*map(parse_registry, call.registries), *parts.rules.urls, *used]
+        (count, peers), upstreams = await asyncio.gather(
+            self._peers(), upstream_checks.check_upstreams(parts.upstreams, registries)
+        )
+        nodes, pins = max(count, call.nodes), cache.pinned()
+        pinned = sum(blob.size for digest, blob in cache.blobs.items() if digest in pins)
+        descriptors = await asyncio.to_thread(machine_checks.check_descriptors, nodes)
+        sizes = cache.limit, cache.floor, cache.used, pinned
+        disk = await asyncio.to_thread(machine_checks.check_disk, cache.root, *sizes)
+        findings = [*peers, descriptors, disk, *upstreams]
+        return Examination(findings, self._whereabouts, nodes, parts.network.address.startswith("["))
+
+    async def _peers(self) -> tuple[int, list[Finding]]:
+        coordinators, network = self._parts.coordinators, self._parts.network
+        if coordinators.configured and not coordinators.members:
+            return 1, [peer_checks.UNRESOLVED]
+        others = {*coordinators.members, *await self._fanout.listed()} - network.own
+        if not others and not coordinators.configured:
+            return 1, [peer_checks.ALONE]
+        findings = await peer_checks.check_peers(network, others, listening=True)
+        unresolved = [] if coordinators.resolved else [peer_checks.UNRESOLVED]
+        return 1 + len(others - network.own), unresolved + findings
