@@ -1,0 +1,93 @@
+"""The bandwidth model: flows that share each node's uplink and downlink fairly, in steps of time.
+
+A cell is one chunk on one node, and holds how many of its bytes are there. A flow fills one cell from
+another, and may carry the whole pieces that its source had when the step began. So a chunk is passed on
+while it arrives, and each hop costs at least one step and one piece.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+_ROUNDS = 4  # of handing what one flow leaves to the others; a fifth changes nothing that is reported
+_FLOW = ("target", "source", "receiver", "sender", "length", "piece", "begins")
+
+
+class Links:
+    def __init__(self, up: list[float], down: list[float], cells: int, step: float) -> None:
+        """`up` and `down` are bytes per second, by node."""
+        self.held = np.zeros(cells)
+        self.sent = np.zeros(len(up))
+        self._up, self._down = np.array(up) * step, np.array(down) * step
+        self._flows = np.zeros((len(_FLOW), 0))
+        self._moved_at = np.zeros(0)
+        self._open = np.zeros(0, dtype=bool)
+        self._free: list[int] = []
+        self._new: dict[int, tuple[float, ...]] = {}
+        self._closed: list[int] = []
+
+    def open(self, *flow: float) -> int:
+        """Takes the fields of _FLOW in order, and gives the flow's number."""
+        if not self._free:
+            old = len(self._open)
+            more = old // 4 + 64
+            self._flows = np.pad(self._flows, ((0, 0), (0, more)))
+            self._open, self._moved_at = np.pad(self._open, (0, more)), np.pad(self._moved_at, (0, more))
+            self._free = list(range(old + more - 1, old - 1, -1))
+        number = self._free.pop()
+        self._new[number] = flow
+        return number
+
+    def close(self, number: int) -> None:
+        self._new.pop(number, None)
+        self._closed.append(number)
+
+    def moved_at(self, number: int) -> float:
+        """When the flow last carried a byte, or began."""
+        return self._new[number][-1] if number in self._new else self._moved_at.item(number)
+
+    def cut(self, node: int) -> None:
+        self._up[node] = self._down[node] = 0
+
+    def advance(self, now: float) -> list[int]:
+        """Moves one step's bytes, and gives the flows whose cell is now full."""
+        self._settle()
+        numbers = np.flatnonzero(self._open & (self._flows[-1] <= now))
+        flows = self._flows[:, numbers]
+        target, source, receiver, sender = flows[:4].astype(np.intp)
+        length, piece = flows[4:6]
+        there = self.held[source]
+        ready = np.where(there >= length, length, np.floor(there / piece) * piece)
+        moved = self._share_out(ready - self.held[target], sender, receiver)
+        np.add.at(self.held, target, moved)
+        self.sent += np.bincount(sender, moved, len(self.sent))
+        self._moved_at[numbers[moved > 0]] = now
+        full = self.held[target] >= length - 0.5
+        self.held[target[full]] = length[full]
+        return numbers[full].tolist()
+
+    def _settle(self) -> None:
+        if self._new:
+            numbers = list(self._new)
+            self._flows[:, numbers] = np.array(list(self._new.values())).T
+            self._open[numbers], self._moved_at[numbers] = True, self._flows[-1, numbers]
+        self._open[self._closed] = False
+        self._free += self._closed
+        self._new, self._closed = {}, []
+
+    def _share_out(self, wanted: np.ndarray, sender: np.ndarray, receiver: np.ndarray) -> np.ndarray:
+        up, down, nodes = self._up.copy(), self._down.copy(), len(self._up)
+        moved = np.zeros(len(wanted))
+        hungry = np.flatnonzero(wanted > 0)
+        for _ in range(_ROUNDS):
+            out, into, left = sender[hungry], receiver[hungry], wanted[hungry] - moved[hungry]
+            fair_up = up / np.maximum(np.bincount(out, minlength=nodes), 1)
+            fair_down = down / np.maximum(np.bincount(into, minlength=nodes), 1)
+            given = np.minimum(left, np.minimum(fair_up[out], fair_down[into]))
+            moved[hungry] += given
+            up = np.maximum(up - np.bincount(out, given, nodes), 0)
+            down = np.maximum(down - np.bincount(into, given, nodes), 0)
+            hungry = hungry[(left - given > 0.1) & (up[out] > 0.1) & (down[into] > 0.1)]
+            if not len(hungry):
+                break
+        return moved

@@ -1,0 +1,260 @@
+"""A simulated node. Its neighbours, its news and its choice of sources are the product's own code.
+
+What does I/O in the product is modelled here: `Transfers` stands for pull/exchange.py, and `Share` for
+pull/{share,seeker,reader,lease}.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from p2pimg.cluster.leases import Announce, Join, Leave, Renew
+from p2pimg.oci.chunks import Layout, indexes
+from p2pimg.oci.digest import Digest
+from p2pimg.pull.exchange import REPAIR_AFTER, REPAIR_PATIENTLY_AFTER
+from p2pimg.pull.neighbour import Mood, Neighbour, State
+from p2pimg.pull.neighbourhood import TICK, Neighbourhood
+from p2pimg.pull.seeker import STALLED_AFTER
+from p2pimg.pull.stock import Stock
+from p2pimg.pull.suspects import Suspects
+
+if TYPE_CHECKING:
+    from benchmarks.simulator.world import World
+
+ENDLESS = 1e18
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    digest: Digest
+    layout: Layout
+    first_cell: int  # within a node's cells; after its chunks comes one for what the registry has sent
+
+
+class Node:
+    """Stands for cluster/network.py."""
+
+    def __init__(self, world: World, number: int, address: str, start: float) -> None:
+        self.world, self.number, self.address, self.start = world, number, address, start
+        self.own = {address}
+        self.is_down = world.known_dead.__contains__
+        self.alive = True
+        self.finished: float | None = None
+        self.contacted: set[str] = set()
+        self.shares: dict[Digest, Share] = {}
+        self.suspects = Suspects()
+        self.first_cell = number * world.cells_per_node
+        self.read = 0.0
+
+    def tell(self, address: str, state: State) -> None:
+        self.contacted.add(address)
+        self.world.mail.append((address, state, self.address))
+
+    def refuse(self, state: State, sender: str) -> None:
+        if state.mood in (Mood.LINKED, Mood.WILLING):
+            self.tell(sender, State(state.digest, state.size, Mood.GONE))
+
+
+class _Stock(Stock):
+    """A chunk's entry in the list is only its index."""
+
+    def __init__(self, layout: Layout, world: World) -> None:
+        super().__init__(layout)
+        self.chunks = range(layout.count)
+        self.progressed = world.now
+        self._world = world
+
+    def learn(self, chunks: Iterable[int], seal: bytes) -> None:
+        for index in chunks:
+            if not self.known >> index & 1:
+                self.known |= 1 << index
+                self.progressed = self._world.now
+
+
+@dataclass(slots=True)
+class _Download:
+    began: float
+    flows: list[tuple[Neighbour, int]]  # from its source, and perhaps from a second
+
+
+class Transfers:
+    def __init__(self, share: Share) -> None:
+        self.coming = 0
+        self.swarming = 0
+        self.downloads: dict[int, _Download] = {}
+        self._share, self._world, self._around = share, share.world, share.around
+        self._typical = 1.0
+
+    def begin(self, index: int, source: Neighbour, *, repair: bool = False) -> None:
+        bit = 1 << index
+        if source.swarms and not repair:
+            self.swarming |= bit
+        elif not source.have & bit:
+            return
+        self.coming |= bit
+        self.downloads[index] = _Download(self._world.now, [self._open(index, source)])
+
+    def arrived(self, index: int) -> None:
+        self._typical += (self._world.now - self.downloads[index].began - self._typical) / 4
+        self.end(index)
+
+    def end(self, index: int) -> None:
+        keep = ~(1 << index)
+        self.coming &= keep
+        self.swarming &= keep
+        for source, flow in self.downloads.pop(index).flows:
+            source.taking &= keep
+            self._world.close(flow)
+
+    def progressed(self, download: _Download) -> float:
+        return max(self._world.links.moved_at(flow) for _, flow in download.flows)
+
+    def watch(self, now: float) -> None:
+        neighbours, sources, stock = self._around.members, self._around.sources, self._share.stock
+        for index, download in list(self.downloads.items()):
+            source, bit, helped = download.flows[0][0], 1 << index, len(download.flows) > 1
+            progressed = self.progressed(download)
+            stock.progressed = max(stock.progressed, progressed)
+            gone = neighbours.get(source.address) is not source or not source.offer & bit
+            ours = (source.have & bit and now - stock.progressed > 1) or source.silent > 6
+            if gone and not helped:
+                self._abandon(index)
+            elif now - progressed > (REPAIR_AFTER if ours else REPAIR_PATIENTLY_AFTER):
+                self._abandon(index)
+                if other := sources.second_source(index, neighbours.values(), desperate=True):
+                    self.begin(index, other, repair=True)
+            elif not helped and (source.have & bit or source.busy):
+                overdue = now - download.began > 1 + 3 * self._typical and self.swarming & bit
+                if overdue and (other := sources.second_source(index, neighbours.values(), desperate=False)):
+                    download.flows.append(self._open(index, other))
+
+    def _abandon(self, index: int) -> None:
+        self.end(index)
+        self._world.links.held[self._share.first_cell + index] = 0
+
+    def _open(self, index: int, source: Neighbour) -> tuple[Neighbour, int]:
+        share, world = self._share, self._world
+        peer, layout, cell = world.nodes[source.address], share.layer.layout, share.layer.first_cell + index
+        source.taking |= 1 << index
+        flow = world.links.open(
+            share.node.first_cell + cell,
+            peer.first_cell + cell,
+            share.node.number,
+            peer.number,
+            layout.chunk_size if index < layout.count - 1 else layout.length(index),
+            layout.piece_size,
+            world.now + world.model.connect,
+        )
+        world.owners[flow] = share, index
+        return source, flow
+
+
+class Share:
+    def __init__(self, node: Node, layer: Layer) -> None:
+        self.node, self.layer, self.world = node, layer, node.world
+        self.first_cell = node.first_cell + layer.first_cell
+        self.stock = _Stock(layer.layout, self.world)
+        self.around = Neighbourhood(node, node.suspects, layer.digest, self.stock, "")
+        self.around.swarm = b"same" if layer.layout.count > 1 else b""
+        self.transfers = Transfers(self)
+        self._joined = 0.0
+        self._pullers = 0
+        self._shy_until = 0.0
+        self._epoch = 0
+        self._stream: int | None = None  # the flow from the registry
+        self._reading: int | None = None
+        self._sample = 0.0, 0.0, 0.0
+
+    def work(self, now: float) -> None:
+        stock, around, transfers = self.stock, self.around, self.transfers
+        members = around.members.values()
+        around.choose()
+        for index, source in around.sources.choose(now, stock.known, stock.have, transfers.coming, members):
+            transfers.begin(index, source)
+        seeded = 0
+        for n in members:
+            seeded |= ~n.have if n.follows else n.takes
+        around.tell(now, transfers.coming, transfers.swarming | seeded & stock.have if around.swarm else 0)
+
+    def tick(self, now: float, number: int) -> None:
+        self.around.tick(number)
+        if self.stock.complete:
+            return
+        self.transfers.watch(now)
+        since, stalled = now - self._joined, now - self.stock.progressed > STALLED_AFTER
+        if self._stream is not None:
+            self._keep_lease(now, number)
+        elif self.around.needs_coordinator or (stalled and since > min(1 + self._pullers / 250, 10)):
+            self.join(now, stalled=stalled)
+
+    def join(self, now: float, *, stalled: bool = False) -> None:
+        self._joined, self.around.needs_coordinator = now, False
+        call = Join(self.layer.digest, "", now >= self._shy_until, stalled, self.around.avoided())
+        placement = self.world.ask(self.world.leases.join, self.node, call)
+        self._pullers, self._epoch = placement.pullers, placement.lease
+        self.around.meet(placement.neighbours, placement.sources, placement.pullers)
+        if placement.lease:
+            world, cell = self.world, self.first_cell + self.layer.layout.count
+            ends = self.node.number, world.registry
+            self._stream = world.links.open(cell, world.registry_cell, *ends, ENDLESS, 1, now + TICK / 10)
+            world.links.held[cell], self._reading = 0, None
+            world.readers[self] = None
+            self._sample = now, self.node.read, world.links.sent[self.node.number]
+
+    def read(self, now: float) -> None:
+        """Cuts chunks from what the registry has sent. A successor reads only what its neighbours lack."""
+        held, layout, stock = self.world.links.held, self.layer.layout, self.stock
+        cell = self.first_cell + layout.count
+        stock.progressed = now
+        while not stock.complete:
+            if self._reading is None:
+                downloads = self.transfers.downloads.items()
+                moving = sum(1 << i for i, d in downloads if now - self.transfers.progressed(d) < REPAIR_AFTER)
+                self._reading = next(indexes(layout.all & ~(stock.have | self.around.held | moving)), None)
+            if self._reading is None:
+                held[cell] = 0
+            if self._reading is None or held[cell] < (length := layout.length(self._reading)):
+                return
+            index, self._reading = self._reading, None
+            held[cell] -= length
+            held[self.first_cell + index] = length
+            self.node.read += length
+            if index in self.transfers.downloads:
+                self.transfers.end(index)
+            stock.scarce |= 1 << index & ~stock.have
+            self.gain(now, index)
+
+    def gain(self, now: float, index: int) -> None:
+        stock, world = self.stock, self.world
+        stock.known |= 1 << index
+        stock.have |= 1 << index
+        stock.progressed = now
+        world.dirty[self] = None
+        if stock.have == stock.layout.all:
+            stock.complete, stock.seal = True, b"seal"
+            self.stop_reading()
+            world.ask(world.leases.announce, self.node, Announce(held=[self.layer.digest]))
+            world.completed(self.node)
+
+    def stop_reading(self) -> None:
+        if self._stream is not None:
+            self.world.links.close(self._stream)
+            self._stream = None
+            del self.world.readers[self]
+
+    def _keep_lease(self, now: float, number: int) -> None:
+        world, node, digest = self.world, self.node, self.layer.digest
+        if number % 4 == 0:
+            world.ask(world.leases.renew, node, Renew(digest, self._epoch))
+        then, read, sent = self._sample
+        if now - then < 2:
+            return
+        self._sample = now, node.read, world.links.sent[node.number]
+        backlog = (self.stock.scarce & ~self.around.held).bit_count()
+        choked = self._sample[2] - sent < (node.read - read) / 2
+        if choked and backlog > 2 and len(self.around.pullers()) > 1 and self._epoch < 6:
+            self.stop_reading()
+            world.ask(world.leases.leave, node, Leave(digest, still_pulling=True))
+            self._joined, self._shy_until, self.around.orphan_until = now, now + 2, now + 0.5
