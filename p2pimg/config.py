@@ -13,6 +13,7 @@ from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Invalid, quote
 from p2pimg.oci.manifest import Platform
 from p2pimg.oci.quantity import Space, parse_seconds, parse_size
+from p2pimg.oci.reference import Reference
 
 _MAX_FILE = 1 << 20
 
@@ -72,6 +73,15 @@ class Settings:
     containerd_socket: Path = o.option(
         "PATH", "where preheat --unpack reaches containerd", o.parse_path, "/run/containerd/containerd.sock"
     )
+    docker_socket: Path = o.option(
+        "PATH", "where preheat --unpack reaches Docker Engine", o.parse_path, "/var/run/docker.sock"
+    )
+    unpack_with: str = o.option(
+        "RUNTIME",
+        "cri, docker, or auto for the first that answers",
+        o.one_of("auto", "cri", "docker"),
+        "auto",
+    )
     hosts_dir: Path = o.option(
         "DIR", "containerd's registry folders, for doctor", o.parse_path, "/etc/containerd/certs.d"
     )
@@ -123,8 +133,8 @@ class Settings:
         "PATTERN", "repositories whose cached content anyone may read, as REGISTRY/NAME", o.each(str.lower)
     )
 
-    keep_warm: tuple[str, ...] = o.repeated(
-        "IMAGE[;NAME=VALUE]", "tags to hold and follow, on nodes with these labels", o.each(str)
+    keep_warm: tuple[tuple[Reference, Mapping[str, str]], ...] = o.repeated(
+        "IMAGE[;NAME=VALUE]", "tags to hold and follow, on nodes with these labels", o.each(o.parse_wish)
     )
     keep_warm_unpack: bool = o.switch("have the runtime unpack --keep-warm images too")
     startup_taint: str = o.text("KEY", "a Kubernetes taint to lift once this node has joined its peers")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Invalid, quote
-from p2pimg.oci.reference import parse_registry
+from p2pimg.oci.reference import Reference, parse_registry
 
 T = TypeVar("T")
 
@@ -115,6 +115,12 @@ def parse_labels(texts: Sequence[str]) -> dict[str, str]:
             raise Invalid(f"{quote(text)} is not a label: expected NAME=VALUE")
         labels[parse_name(name.strip())] = parse_name(value.strip())
     return labels
+
+
+def parse_wish(text: str) -> tuple[Reference, dict[str, str]]:
+    """An image, and the labels of the nodes that are to keep it."""
+    image, *labels = text.split(";")
+    return Reference.parse(image), parse_labels([label for label in labels if label.strip()])
 
 
 def parse_upstreams(texts: Sequence[str]) -> dict[str, tuple[str, ...]]:

@@ -1,19 +1,55 @@
 """Puts together what operators can ask of a daemon."""
 
+import asyncio
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from aiohttp import web
 
+from p2pimg.admin import messages
 from p2pimg.admin.api import Admin
 from p2pimg.admin.fanout import Fanout
+from p2pimg.admin.housekeeping import Housekeeping
+from p2pimg.admin.inventory import Inventory
+from p2pimg.admin.keep_warm import KeepWarm
+from p2pimg.admin.observer import Observer
+from p2pimg.admin.preheat import Preheater
+from p2pimg.admin.status import Overview
+from p2pimg.admin.warmer import Warmer
+from p2pimg.cluster.budgets import Budgets
+from p2pimg.oci.reference import Reference
 from p2pimg.pull.puller import Puller
+from p2pimg.runtime.unpack import Unpacker
 
 
 class Operations:
-    def __init__(self, puller: Puller, secret_folder: Path | None) -> None:
+    def __init__(
+        self,
+        puller: Puller,
+        budgets: Budgets,
+        unpacker: Unpacker,
+        *,
+        secret_folder: Path | None,
+        keep_warm: Sequence[tuple[Reference, Mapping[str, str]]],
+        keep_warm_unpack: bool,
+    ) -> None:
         parts = puller.parts
-        self.admin = Admin(lambda: parts.network.keys, secret_folder)
-        self.fanout = Fanout(parts.coordinators, puller.node)
+        self.admin = admin = Admin(lambda: parts.network.keys, secret_folder)
+        self.fanout = fanout = Fanout(parts.coordinators, puller.node)
+        warmer, housekeeping = Warmer(puller, unpacker), Housekeeping(puller.knowledge, fanout)
+        self._inventory = Inventory(puller)
+        self._keep_warm = KeepWarm(puller, warmer, keep_warm, keep_warm_unpack)
+        self._observer = Observer(puller, budgets)
+        self._overview = Overview(admin, fanout, self._observer, parts.tasks)
+        admin.add_stream(messages.Preheat, Preheater(puller, fanout, warmer).preheat)
+        admin.add(messages.ListCache, housekeeping.list_cache)
+        admin.add(messages.Remove, housekeeping.remove)
+        admin.add(messages.Unpin, housekeeping.unpin)
+        admin.add(messages.Purge, housekeeping.purge)
 
     def add_routes(self, app: web.Application) -> None:
         self.admin.add_routes(app)
+        self._overview.add_routes(app)
+
+    async def run(self) -> None:
+        await asyncio.gather(self._keep_warm.run(), self._observer.run())

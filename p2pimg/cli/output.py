@@ -10,6 +10,7 @@ import msgspec
 import typer
 
 from p2pimg.admin import protocol
+from p2pimg.admin.messages import Trouble
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bars
@@ -54,6 +55,16 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
+
+
+def name_troubles(what: str, troubles: Iterable[Trouble]) -> None:
+    """One line for each reason, with every node that it applies to."""
+    by_reason: dict[str, list[str]] = {}
+    for trouble in troubles:
+        name = f"{trouble.name} ({trouble.address})" if trouble.name else trouble.address
+        by_reason.setdefault(trouble.reason, []).append(name)
+    for reason, names in by_reason.items():
+        warn(f"{what} {', '.join(sorted(names))}: {reason}")
 
 
 def print_json(value: object) -> None:

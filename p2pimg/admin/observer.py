@@ -1,0 +1,197 @@
+"""Watches this node for `status`: its recent throughput, its recent pulls, and the chunks that it holds."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import msgspec
+
+from p2pimg.admin.reports import HISTORY, SOURCES, Column, NodeStatus, RegistryStatus, Transfer
+from p2pimg.cluster.budgets import Budgets
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.chunks import Layout
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Invalid
+from p2pimg.pull.puller import Puller
+
+REMEMBERED_FOR = 1800.0
+MAX_CELLS = 640
+_LOOKS_PER_SECOND = 4  # a finished blob stays active for a second at least, so none is missed
+_SAME_PULL = 10.0  # a longer pause between a repository's blobs begins a new pull
+_MAX_SEEN = 1024
+_MAX_TRANSFERS = 8
+_RATE_OVER = 3
+
+
+class Observation(msgspec.Struct, array_like=True):
+    node: NodeStatus
+    registries: list[RegistryStatus]
+    history: dict[str, list[int]]  # sources that were idle throughout are left out
+
+
+class Observe(Call[Observation]):
+    history: bool = False
+
+
+class BlobsOf(Call[list[tuple[Digest, int]]]):
+    """The blobs of the node's latest pull from a repository."""
+
+    repository: str
+
+
+class Cells(Call[str]):
+    """The node's row of a chunk map."""
+
+    columns: list[Column]
+
+
+@dataclass(slots=True)
+class _Seen:
+    repository: str
+    size: int
+    began: float
+    seen: float = 0  # last, while it was still arriving
+    have: int = 0
+    first_copies: int = 0
+    complete: bool = False
+
+    @property
+    def held(self) -> int:
+        return min(self.size, self.have.bit_count() * Layout.of(self.size).chunk_size)
+
+
+class Observer:
+    def __init__(self, puller: Puller, budgets: Budgets) -> None:
+        self._puller, self._parts, self._budgets = puller, puller.parts, budgets
+        self._started = time.monotonic()
+        self._seen: dict[Digest, _Seen] = {}
+        self._history = {source: deque([0] * HISTORY, HISTORY) for source in SOURCES}
+        handlers = puller.parts.network.handlers
+        handlers.add(Observe, lambda call, caller: self.observe(call))
+        handlers.add(BlobsOf, self._blobs_of)
+        handlers.add(Cells, self._cells)
+
+    async def run(self) -> None:
+        received, second = self._parts.traffic.received, int(time.monotonic())
+        counted = dict.fromkeys(SOURCES, 0)
+        while True:
+            await asyncio.sleep(1 / _LOOKS_PER_SECOND - time.monotonic() % (1 / _LOOKS_PER_SECOND) + 0.002)
+            self._look()
+            if passed := int(time.monotonic()) - second:
+                second += passed
+                for source, history in self._history.items():
+                    history.extend([(received[source] - counted[source]) // passed] * min(passed, HISTORY))
+                    counted[source] = received[source]
+
+    def observe(self, call: Observe) -> Observation:
+        self._look()
+        node, cache, traffic = self._puller.node, self._parts.cache, self._parts.traffic
+        recent = sum(history[-back - 1] for history in self._history.values() for back in range(_RATE_OVER))
+        status = NodeStatus(
+            node.name,
+            self._parts.network.address,
+            node.zone,
+            node.platform,
+            node.release,
+            node.labels,
+            round(time.monotonic() - self._started, 1),
+            cache.used,
+            cache.limit,
+            len(cache.blobs),
+            dict(traffic.received),
+            dict(traffic.sent),
+            recent // _RATE_OVER,
+            sum(
+                count
+                for (kind, code), count in traffic.client_requests.items()
+                if kind in ("manifests", "blobs") and code < 400
+            ),
+            self._transfers(),
+        )
+        busy = {source: list(history) for source, history in self._history.items() if any(history)}
+        return Observation(status, self._registries(), busy if call.history else {})
+
+    def _registries(self) -> list[RegistryStatus]:
+        found: dict[str, RegistryStatus] = {}
+        for (name, _, code), count in self._parts.traffic.upstream_requests.items():
+            registry = found.setdefault(name, RegistryStatus(name))
+            registry.requests += count
+            registry.throttled += count * (code == 429)
+        for name, quota in self._parts.permits.quotas.items():
+            registry = found.setdefault(name, RegistryStatus(name))
+            registry.quota_remaining, registry.quota_limit = quota[:2]
+        for name, standing in self._budgets.standings().items():
+            registry = found.setdefault(name, RegistryStatus(name))
+            registry.connections, registry.connections_limit = len(standing.permits), standing.limit
+            registry.waiting, registry.paused_for = standing.waiting, round(standing.paused_for, 1)
+            if standing.quota_remaining is not None:
+                registry.quota_remaining = standing.quota_remaining
+                registry.quota_limit = standing.quota_limit
+        return list(found.values())
+
+    def _look(self) -> None:
+        now, active = time.monotonic(), self._puller.shares.active
+        for digest, share in active.items():
+            stock, seen = share.stock, self._seen.get(digest)
+            if not share.repository or (seen and seen.complete and stock.complete):
+                continue  # it is only giving the blob to others
+            if not seen or seen.complete or now - seen.seen > _SAME_PULL:
+                self._seen.pop(digest, None)
+                began = min(now - max(0, time.time() - share.began), stock.progressed)
+                seen = self._seen[digest] = _Seen(str(share.repository), stock.layout.size, began)
+            seen.have, seen.first_copies, seen.complete = stock.have, stock.scarce, stock.complete
+            seen.seen = stock.progressed if stock.complete else now
+        while self._seen:
+            digest, oldest = next(iter(self._seen.items()))
+            if len(self._seen) <= _MAX_SEEN and now - oldest.seen < REMEMBERED_FOR:
+                break
+            del self._seen[digest]
+
+    def _pulls(self) -> dict[str, dict[Digest, _Seen]]:
+        """Each repository's latest run of blobs."""
+        pulls: dict[str, dict[Digest, _Seen]] = {}
+        until: dict[str, float] = {}
+        for digest, seen in sorted(self._seen.items(), key=lambda item: item[1].began):
+            last = until.get(seen.repository)
+            if last is None or seen.began - last > _SAME_PULL:
+                pulls[seen.repository] = {}
+            pulls[seen.repository][digest] = seen
+            until[seen.repository] = max(last or 0, seen.seen)
+        return pulls
+
+    def _transfers(self) -> list[Transfer]:
+        now, active, transfers = time.monotonic(), self._puller.shares.active, []
+        for repository, blobs in self._pulls().items():
+            began, last = min(s.began for s in blobs.values()), max(s.seen for s in blobs.values())
+            running = any(digest in active and not seen.complete for digest, seen in blobs.items())
+            held, size = sum(s.held for s in blobs.values()), sum(s.size for s in blobs.values())
+            ended_ago = None if running else round(now - last, 2)
+            transfers.append(Transfer(repository, held, size, round(last - began, 2), ended_ago))
+        return sorted(transfers, key=lambda transfer: transfer.ended_ago or 0)[:_MAX_TRANSFERS]
+
+    def _blobs_of(self, call: BlobsOf, caller: str) -> list[tuple[Digest, int]]:
+        return [(digest, seen.size) for digest, seen in self._pulls().get(call.repository, {}).items()]
+
+    def _cells(self, call: Cells, caller: str) -> str:
+        if sum(abs(column.cells) for column in call.columns) > 2 * MAX_CELLS:
+            raise Invalid("a chunk map is too wide")
+        self._look()
+        row = []
+        for column in call.columns:
+            layout, digest = Layout.of(column.size), Digest(column.digest)
+            seen, finished = self._seen.get(digest), self._parts.cache.finished(digest)
+            have = layout.all if finished else seen.have if seen else 0
+            row.append(cells_of(layout.count, have, seen.first_copies if seen else 0, column.cells))
+        return "".join(row)
+
+
+def cells_of(chunks: int, have: int, first_copies: int, cells: int) -> str:
+    marks = []
+    for cell in range(cells):
+        start = cell * chunks // cells
+        width = max(1, (cell + 1) * chunks // cells - start)
+        mask = (1 << width) - 1 << start
+        held = (have & mask).bit_count()
+        marks.append("*" if held == width and first_copies & mask else str(9 * held // width))
+    return "".join(marks)

@@ -1,0 +1,1 @@
+"""The status page: plain files, served as they are."""

@@ -1,0 +1,198 @@
+"""Runs a preheat for the cluster, from the daemon that the command talks to.
+
+This node asks the registry what the image is, and hands each chosen node a plan. If that took a login, this
+node also reads the layers, and the others take them from the swarm: the login stays here.
+"""
+
+import asyncio
+import math
+import secrets
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from blake3 import blake3
+
+from p2pimg.admin.fanout import Fanout, Gathered
+from p2pimg.admin.messages import Heated, Heating, Preheat, Selection, Trouble
+from p2pimg.admin.plans import each, make_plan, parse_images
+from p2pimg.admin.warmer import HowWarm, Warm, Warmer, Warmth
+from p2pimg.cluster.roster import Node
+from p2pimg.oci.errors import Error, Invalid, NotFound, Unavailable, quote
+from p2pimg.oci.login import ANONYMOUS
+from p2pimg.oci.reference import Reference
+from p2pimg.pull.puller import Puller
+
+ROLE, COORDINATOR = "p2pimg/role", "coordinator"
+_IMAGES_AT_ONCE = 4
+_SILENT_FOR = 10.0  # a node that restarts within this time starts again
+_MAX_PLATFORMS = 32
+
+
+def matches(node: Node, selection: Selection) -> bool:
+    """Coordinator replicas run no containers, so they count only when asked for."""
+    if node.labels.get(ROLE) == COORDINATOR and ROLE not in selection.labels and not selection.names:
+        return False
+    named = not selection.names or node.name in selection.names or node.address in selection.names
+    return named and selection.labels.items() <= node.labels.items()
+
+
+def choose(nodes: Sequence[Node], selection: Selection, salt: str) -> list[Node]:
+    """The same `salt` picks the same nodes again, and a larger count picks a superset."""
+    if selection.count < 0 or not 0 <= selection.share <= 1:
+        raise Invalid("the count must be positive, and the share between 0 and 100%")
+    known = {name for node in nodes for name in (node.name, node.address)}
+    if unknown := [name for name in selection.names if name not in known]:
+        raise NotFound(f"no live node is named {quote(unknown[0])}: see `p2pimg status`")
+    fitting = [node for node in nodes if matches(node, selection)]
+    if not fitting:
+        labels = ", ".join(f"{name}={value}" for name, value in selection.labels.items())
+        what = f"has the labels {quote(labels)}" if labels else "runs containers"
+        raise NotFound(f"none of the {len(nodes)} live nodes {what}")
+    if selection.count > len(fitting):
+        raise NotFound(f"--count is {selection.count}, but only {len(fitting)} live nodes fit")
+    count = selection.count or math.ceil(round(len(fitting) * (selection.share or 1), 6))
+    fitting.sort(key=lambda node: blake3(f"{salt} {node.name} {node.address}".encode()).digest(8))
+    return sorted(fitting[: max(1, count)], key=lambda node: (node.name, node.address))
+
+
+@dataclass
+class _Group:
+    """The nodes that need the same manifest."""
+
+    call: Warm
+    nodes: dict[str, Node] = field(default_factory=dict)
+    states: dict[str, Warmth] = field(default_factory=dict)
+    silent_since: dict[str, float] = field(default_factory=dict)
+    reader: str = ""  # this node's own job, if it reads for the others
+
+    def in_phase(self, *phases: str) -> list[str]:
+        return [address for address, state in self.states.items() if state.phase in phases]
+
+    def note(self, gathered: Gathered[Warmth]) -> None:
+        now = time.monotonic()
+        self.states |= gathered.answers
+        self.states |= {address: Warmth("failed", 0, why) for address, why in gathered.refusals.items()}
+        for address in gathered.answers:
+            self.silent_since.pop(address, None)
+        for address, why in gathered.silent.items():
+            if now - self.silent_since.setdefault(address, now) > _SILENT_FOR:
+                self.states[address] = Warmth("failed", 0, f"it stopped answering: {why}")
+
+    def give_up(self, reason: str, *phases: str) -> None:
+        self.states |= dict.fromkeys(self.in_phase(*phases), Warmth("failed", 0, reason))
+
+
+@dataclass
+class _Run:
+    image: Reference
+    digest: str = ""
+    error: str = ""
+    finished: bool = False
+    groups: list[_Group] = field(default_factory=list)
+    unserved: list[Trouble] = field(default_factory=list)
+
+    def summary(self) -> Heated:
+        heated = Heated(str(self.image), self.digest, self.error, self.finished, failed=list(self.unserved))
+        for group in self.groups:
+            size = group.call.plan.size
+            for address, state in group.states.items():
+                if state.phase == "failed":
+                    heated.failed.append(Trouble(group.nodes[address].name, address, state.error))
+                    continue
+                heated.ready += state.phase == "ready"
+                heated.unpacking += state.phase == "unpacking"
+                heated.bytes_held += state.held
+                heated.bytes_wanted += size
+        return heated
+
+
+class Preheater:
+    def __init__(self, puller: Puller, fanout: Fanout, warmer: Warmer) -> None:
+        self._puller, self._fanout, self._warmer = puller, fanout, warmer
+
+    async def preheat(self, call: Preheat) -> AsyncGenerator[Heating]:
+        began, runs = time.monotonic(), [_Run(image) for image in parse_images(call.images)]
+        if not runs or not call.timeout > 0:
+            raise Invalid("a preheat needs an image, and a timeout above 0")
+        live, gone = await self._fanout.roll_call()
+        nodes = choose(live, call.selection, str(runs[0].image.repository))
+        absent = [
+            Trouble(n.name, n.address, "it does not answer") for n in gone if matches(n, call.selection)
+        ]
+
+        def heating(names: list[str]) -> Heating:
+            seconds = round(time.monotonic() - began, 2)
+            return Heating([run.summary() for run in runs], len(nodes), names, absent, seconds)
+
+        async def heat(run: _Run) -> None:
+            try:
+                await self._plan(run, call, nodes)
+                await asyncio.gather(*map(self._follow, run.groups))
+            except Error as error:
+                run.error = str(error)
+            run.finished = True
+
+        work = asyncio.create_task(each(runs, heat, _IMAGES_AT_ONCE))
+        try:
+            while not work.done() and time.monotonic() - began < call.timeout:
+                yield heating([])
+                await asyncio.wait([work], timeout=0.25 + len(nodes) / 2000)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+        late = f"not ready within --timeout ({call.timeout:g} s)"
+        for run in (run for run in runs if not run.finished):
+            run.finished, run.error = True, "" if run.groups else late
+            for group in run.groups:
+                group.give_up(late, "unknown", "pulling", "unpacking")
+        yield heating([node.name for node in nodes])
+
+    async def _plan(self, run: _Run, call: Preheat, nodes: list[Node]) -> None:
+        puller, image = self._puller, run.image
+        offered = call.logins.get(image.repository.registry, ANONYMOUS)
+        _, access = await puller.manifests.resolve(
+            await puller.access(image.repository, offered), image.target
+        )
+        top = await puller.manifests.get(access, image.target)
+        run.digest, login = top.digest, access.logins[0]
+        for_runtime = offered if call.unpack and offered and login == offered else None
+        groups: dict[str, _Group] = {}
+        platforms = sorted({node.platform for node in nodes})
+        if len(platforms) > _MAX_PLATFORMS:
+            raise Unavailable(f"the nodes have more than {_MAX_PLATFORMS} platforms")
+        for platform in platforms:
+            some = {node.address: node for node in nodes if node.platform == platform}
+            try:
+                plan = await make_plan(puller, access, image, top, platform)
+            except Error as error:
+                run.unserved += [Trouble(node.name, node.address, str(error)) for node in some.values()]
+                continue
+            warm = Warm(secrets.token_hex(8), plan, not login, call.pin, call.unpack, for_runtime)
+            group = groups.setdefault(plan.manifests[-1][0], _Group(warm))
+            group.nodes |= some
+            group.states |= dict.fromkeys(some, Warmth("unknown"))
+        if not groups and len(reasons := {trouble.reason for trouble in run.unserved}) == 1:
+            run.unserved = []
+            raise Unavailable(reasons.pop())
+        for group in groups.values() if login else ():
+            group.reader = secrets.token_hex(8)
+            self._warmer.start(Warm(group.reader, group.call.plan, may_read=True), access)
+        run.groups = list(groups.values())
+
+    async def _follow(self, group: _Group) -> None:
+        planned, plan = time.monotonic(), group.call.plan
+        while group.in_phase("unknown", "pulling", "unpacking"):
+            if fresh := group.in_phase("unknown"):
+                waited = time.monotonic() - planned
+                facts = [msgspec.structs.replace(fact, age=fact.age + waited) for fact in plan.facts]
+                call = msgspec.structs.replace(group.call, plan=msgspec.structs.replace(plan, facts=facts))
+                group.note(await self._fanout.gather(call, fresh))
+            await asyncio.sleep(0.1 + len(group.nodes) / 1000)
+            if busy := group.in_phase("pulling", "unpacking"):
+                group.note(await self._fanout.gather(HowWarm(group.call.job), busy))
+            if group.reader and (reading := self._warmer.warmth(group.reader)).phase == "failed":
+                reason = f"{self._puller.node.name}, which has the login, could not fetch it: {reading.error}"
+                group.give_up(reason, "unknown", "pulling")

@@ -1,0 +1,149 @@
+"""A node's own part in a preheat: it gets the image, pins it, and has the runtime unpack it."""
+
+import asyncio
+import logging
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from p2pimg.admin.plans import Plan, each
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Corrupt, Error, Unavailable
+from p2pimg.oci.login import ANONYMOUS, Login
+from p2pimg.oci.manifest import Descriptor
+from p2pimg.oci.reference import Reference
+from p2pimg.pull.puller import Access, Puller
+from p2pimg.runtime.unpack import Unpacker
+
+log = logging.getLogger(__name__)
+
+PIN = "pin"
+_AT_ONCE = 32
+_MAX_JOBS = 256
+_KEPT_FOR = 300.0
+
+
+class Warmth(msgspec.Struct, array_like=True):
+    phase: Literal["unknown", "pulling", "unpacking", "ready", "failed"]
+    held: int = 0
+    error: str = ""
+
+
+class Warm(Call[Warmth]):
+    """Starts a job, unless it has started. It goes on whether or not anyone asks after it."""
+
+    job: str
+    plan: Plan
+    may_read: bool  # False: another node reads the registry, with a login that this one does not get
+    pin: bool = False
+    unpack: bool = False
+    login: Login | None = None  # only for the runtime, and only with `unpack`
+
+
+class HowWarm(Call[Warmth]):
+    job: str
+
+
+@dataclass
+class _Job:
+    blobs: list[tuple[Digest, int]]
+    state: Warmth = field(default_factory=lambda: Warmth("pulling"))
+    ended: float = 0
+
+
+class Warmer:
+    def __init__(self, puller: Puller, unpacker: Unpacker) -> None:
+        self._puller, self._cache, self._unpacker = puller, puller.parts.cache, unpacker
+        self._jobs: dict[str, _Job] = {}
+        puller.parts.network.handlers.add(Warm, lambda call, caller: self.start(call))
+        puller.parts.network.handlers.add(HowWarm, lambda call, caller: self.warmth(call.job))
+
+    def start(self, call: Warm, access: Access | None = None) -> Warmth:
+        """With `access`, this is the node that reads the registry for the others."""
+        if call.job not in self._jobs:
+            for name, job in list(self._jobs.items()):
+                if job.ended and (time.monotonic() - job.ended > _KEPT_FOR or len(self._jobs) >= _MAX_JOBS):
+                    del self._jobs[name]
+            if len(self._jobs) >= _MAX_JOBS:
+                raise Unavailable(f"it is preheating {_MAX_JOBS} images already")
+            job = self._jobs[call.job] = _Job(call.plan.blobs)
+            self._puller.parts.tasks.spawn(self._run(job, call, access))
+        return self.warmth(call.job)
+
+    def warmth(self, name: str) -> Warmth:
+        if not (job := self._jobs.get(name)):
+            return Warmth("unknown")
+        if job.state.phase == "pulling":
+            job.state.held = sum(self._held(digest, size) for digest, size in job.blobs)
+        return job.state
+
+    async def hold(self, plan: Plan, access: Access, pin: str = "") -> None:
+        """Returns when this node has all of the image at once. `pin` says why it is to be pinned."""
+        cache, puller = self._cache, self._puller
+        missing = sum(size for digest, size in plan.blobs if not cache.finished(digest))
+        if missing > cache.limit:
+            raise Unavailable(f"the image needs {missing:,} bytes, and --cache-size is {cache.limit:,}")
+        with ExitStack() as kept:  # or a later layer could evict an earlier one
+
+            def keep(digest: Digest) -> None:
+                if not (blob := cache.finished(digest)):
+                    raise Unavailable(f"{digest} could not be stored: see --cache-size and --min-free")
+                kept.enter_context(cache.using(blob))
+
+            async def fetch(blob: tuple[Digest, int]) -> None:
+                await puller.blobs.hold(access, Descriptor(*blob))
+                keep(blob[0])
+
+            for digest in filter(cache.finished, plan.digests):
+                keep(digest)
+            for digest, body in plan.manifests:
+                if not await asyncio.to_thread(digest.matches, body):
+                    raise Corrupt(f"a peer sent a manifest that does not match {digest}")
+                await puller.manifests.keep(digest, body)
+            await each(plan.blobs, fetch, _AT_ONCE)
+            for digest, body in plan.manifests:  # again, since two jobs may have tried at the same moment
+                await puller.manifests.keep(digest, body)
+                keep(digest)
+            if pin:
+                cache.pin(f"{pin}:{plan.image}", plan.digests)
+        await cache.records.save()
+
+    async def unpack(self, plan: Plan, login: Login) -> None:
+        with ExitStack() as kept:
+            for blob in filter(None, map(self._cache.finished, plan.digests)):
+                kept.enter_context(self._cache.using(blob))
+            await self._unpacker.unpack(Reference.parse(plan.image), login)
+
+    async def _run(self, job: _Job, call: Warm, access: Access | None) -> None:
+        plan = call.plan
+        try:
+            repository = Reference.parse(plan.image).repository
+            for fact in plan.facts:
+                self._puller.knowledge.learn(fact)
+            if not access:
+                access = await self._puller.access(repository, ANONYMOUS)
+                access = access if call.may_read else Access(repository, ())
+            await self.hold(plan, access, PIN if call.pin else "")
+            if call.unpack:
+                job.state = Warmth("unpacking", plan.size)
+                await self.unpack(plan, call.login or ANONYMOUS)
+            job.state = Warmth("ready", plan.size)
+            log.info("preheated", extra={"image": plan.image})
+        except Error as error:
+            log.warning("a preheat failed", extra={"image": plan.image, "error": str(error)})
+            job.state = Warmth("failed", 0, str(error)[:500])
+        except Exception:
+            job.state = Warmth("failed", 0, "an internal error; see its log")
+            raise
+        finally:
+            job.ended = time.monotonic()
+
+    def _held(self, digest: Digest, size: int) -> int:
+        if self._cache.finished(digest):
+            return size
+        share = self._puller.shares.active.get(digest)
+        return min(size, share.stock.have.bit_count() * share.stock.layout.chunk_size) if share else 0

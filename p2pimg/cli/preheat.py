@@ -1,0 +1,146 @@
+"""`p2pimg preheat`: puts images on nodes before they are needed."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from p2pimg import options
+from p2pimg.admin.messages import Heated, Heating, Preheat, Selection
+from p2pimg.cli import output
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.oci.errors import Invalid, Unavailable, quote
+from p2pimg.oci.login import Login
+from p2pimg.oci.quantity import parse_seconds
+from p2pimg.oci.reference import Reference
+from p2pimg.upstream.credentials import DockerConfig
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+app = output.new_app()
+
+
+@app.command()
+def preheat(
+    images: Annotated[list[str], Argument(metavar="IMAGE...", show_default=False)],
+    label: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Only nodes with this label. Repeatable.")
+    ] = None,
+    node: Annotated[list[str] | None, Option(metavar="NAME", help="Only this node. Repeatable.")] = None,
+    count: Annotated[str | None, Option(metavar="N", help="Only this many of the nodes.")] = None,
+    share: Annotated[str | None, Option(metavar="N%", help="Only this share of the nodes.")] = None,
+    unpack: Annotated[bool, Option("--unpack", help="Have each node's runtime unpack it too.")] = False,
+    pin: Annotated[bool, Option("--pin", help="Keep it from eviction, until `p2pimg cache unpin`.")] = False,
+    docker_config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Logins. By default config.json in $DOCKER_CONFIG or ~/.docker."),
+    ] = None,
+    timeout: Annotated[str, Option(metavar="SECONDS", help="When to stop waiting.")] = "2h",
+    daemon: DaemonUrl = None,
+    key_file: KeyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put images on every live node, or on some, from one upstream copy. Returns when they hold them.
+
+    Exits with 1, and names the nodes, if any could not get an image.
+
+    \b
+    Examples:
+      p2pimg preheat ghcr.io/org/trainer:v7
+      p2pimg preheat --label pool=gpu --unpack --pin ghcr.io/org/trainer:v7
+      p2pimg preheat --share 10% --docker-config pull-secret.json registry.example/app:2
+    """
+    references = [Reference.parse(image) for image in images]
+    if count is not None and share is not None:
+        raise Invalid("give --count or --share, not both")
+    selection = Selection(
+        _parsed("--label", options.parse_labels, _split(label)),
+        _split(node),
+        0 if count is None else _parsed("--count", options.parse_count, count),
+        0 if share is None else _parsed("--share", _parse_share, share),
+    )
+    if (node and not selection.names) or (label and not selection.labels):
+        raise Invalid("--label or --node is empty; leave it out to preheat every node")
+    if not (seconds := _parsed("--timeout", parse_seconds, timeout)):
+        raise Invalid("--timeout: it must be above 0")
+    connection = Connection(daemon, key_file)
+    logins = asyncio.run(_logins(_find_config(docker_config), references, given=bool(docker_config)))
+    call = Preheat([str(reference) for reference in references], selection, logins, pin, unpack, seconds)
+    with output.Progress(quiet=as_json) as progress:
+        for heating in connection.follow(call):
+            for image in (image for image in heating.images if image.bytes_wanted):
+                progress.update(image.image, image.bytes_held, image.bytes_wanted, _note(image, heating))
+    if as_json:
+        output.print_json(heating)
+    else:
+        _report(heating, "unpacked" if unpack else "held")
+    if any(image.error or image.failed for image in heating.images):
+        raise typer.Exit(output.FAILED)
+
+
+def _split(texts: Sequence[str] | None) -> list[str]:
+    return [part.strip() for text in texts or () for part in text.split(",") if part.strip()]
+
+
+def _parsed(flag: str, parse: Callable[[V], T], text: V) -> T:
+    try:
+        return parse(text)
+    except Invalid as error:
+        raise Invalid(f"{flag}: {error}") from None
+
+
+def _parse_share(text: str) -> float:
+    """A bare 1 could mean all or one in a hundred, so only a fraction may go without its sign."""
+    match = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%|(0?\.[0-9]{1,9})", text.strip())
+    share = (float(match[1]) / 100 if match[1] else float(match[2])) if match else 0
+    if not 0 < share <= 1:
+        raise Invalid(f"{quote(text)} is not a share: expected a form like 25%, above 0% and up to 100%")
+    return share
+
+
+def _find_config(given: Path | None) -> Path:
+    if not given:
+        return Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")) / "config.json"
+    path = given / "config.json" if os.path.isdir(given) else given
+    if not os.path.exists(path):
+        raise Invalid(f"--docker-config: there is no file {path}")
+    return path
+
+
+async def _logins(path: Path, images: Sequence[Reference], *, given: bool) -> dict[str, Login]:
+    """A default config that is broken must not keep public images from being preheated."""
+    config, logins = DockerConfig(path), {}
+    for registry in {image.repository.registry for image in images}:
+        try:
+            if login := await config.login_for(registry):
+                logins[registry] = login
+        except (Invalid, Unavailable) as error:
+            if given:
+                raise
+            output.warn(f"going on without a login for {registry}: {error}")
+    return logins
+
+
+def _note(image: Heated, heating: Heating) -> str:
+    notes = [f"{image.ready:,} of {output.counted(heating.node_count, 'node')} ready"]
+    notes += [f"{image.unpacking:,} unpacking"] * bool(image.unpacking)
+    notes += [f"{len(image.failed):,} failed"] * bool(image.failed)
+    return f"{', '.join(notes)} ({output.size(image.bytes_held)} of {output.size(image.bytes_wanted)})"
+
+
+def _report(heating: Heating, verb: str) -> None:
+    output.name_troubles("skipped", heating.unreachable)
+    for image in heating.images:
+        if image.error:
+            output.warn(f"{image.image}: {image.error}")
+            continue
+        nodes = output.counted(heating.node_count, "node")
+        output.say(f"{image.image} ({image.digest[:19]}) is {verb} on {image.ready:,} of {nodes}")
+        output.name_troubles("failed on", image.failed)
+    output.say(f"Took {heating.seconds:.1f} s.")

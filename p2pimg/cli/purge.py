@@ -1,0 +1,41 @@
+"""`p2pimg purge`: forgets a tag on every node."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from p2pimg.admin.messages import Purge
+from p2pimg.cli import output
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.oci.reference import Reference
+
+app = output.new_app()
+
+
+@app.command()
+def purge(
+    images: Annotated[list[str], Argument(metavar="IMAGE...", show_default=False)],
+    daemon: DaemonUrl = None,
+    key_file: KeyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Forget what a tag points to, or that it was missing, on every node. The next pull asks the registry.
+
+    Layers stay cached: `p2pimg cache rm` deletes them.
+
+    \b
+    Examples:
+      p2pimg purge ghcr.io/org/app:latest
+    """
+    call = Purge([str(Reference.parse(image)) for image in images])
+    changes = Connection(daemon, key_file).ask(call, timeout=120)
+    if as_json:
+        output.print_json(changes)
+    else:
+        for change in changes.images:
+            output.say(f"{change.image} is forgotten; {output.counted(change.nodes, 'node')} knew it")
+        output.name_troubles("skipped", changes.unreachable)
+        output.name_troubles("failed on", changes.failed)
+    if changes.failed:
+        raise typer.Exit(output.FAILED)

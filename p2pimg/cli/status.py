@@ -1,0 +1,106 @@
+"""`p2pimg status`: nodes, transfers, caches and each registry's budget."""
+
+from typing import Annotated
+
+from typer import Option
+
+from p2pimg.admin.reports import GetStatus, NodeStatus, RegistryStatus, Rollout, Status
+from p2pimg.cli import output
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.output import counted, say, size
+
+app = output.new_app()
+
+_SHOWN = 20
+
+
+@app.command()
+def status(
+    every: Annotated[bool, Option("--all", help=f"List every node, not only the busiest {_SHOWN}.")] = False,
+    daemon: DaemonUrl = None,
+    key_file: KeyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the cluster's nodes, transfers and caches, each registry's budget, and what was saved.
+
+    The last line is the address of the status page, with a token that lets it show the whole cluster.
+
+    \b
+    Examples:
+      p2pimg status
+      p2pimg status --json | jq '.nodes[].name'
+      p2pimg status --daemon http://127.0.0.1:5050 --cluster-key-file /etc/p2pimg/key
+    """
+    connection = Connection(daemon, key_file)
+    found = connection.ask(GetStatus())
+    found.page = connection.url + found.page
+    if as_json:
+        output.print_json(found)
+    else:
+        _print(found, every)
+
+
+def _print(found: Status, every: bool) -> None:
+    silent = f", {len(found.unreachable):,} not answering" if found.unreachable else ""
+    say(f"Nodes     {found.node_count:,} live{silent}")
+    say(f"Cache     {size(found.cache_bytes)} of {size(found.cache_limit)}")
+    say(f"Received  {', '.join(f'{size(count)} from {source}' for source, count in found.received.items())}")
+    share = f" ({found.bytes_saved / found.bytes_wanted:.0%})" if found.bytes_wanted else ""
+    requests = f"{found.requests_saved:,} of {counted(found.requests, 'request')}"
+    say(f"Saved     {size(found.bytes_saved)} of {size(found.bytes_wanted)}{share}, {requests}")
+    if found.registries:
+        print()
+        header = ("REGISTRY", "REQUESTS", "CONNECTIONS", "WAITING", "QUOTA LEFT", "STATE")
+        output.print_table(header, map(_registry_row, found.registries))
+    if found.rollouts:
+        print()
+        header = ("TRANSFER", "NODES DONE", "MOVED", "TIME", "SLOWEST", "STATE")
+        output.print_table(header, map(_rollout_row, found.rollouts))
+    print()
+    nodes = found.nodes if every else sorted(found.nodes, key=lambda node: -node.rate)[:_SHOWN]
+    output.print_table(
+        ("NODE", "ADDRESS", "ZONE", "RELEASE", "CACHE", "FROM UPSTREAM", "FROM NODES", "RATE"),
+        map(_node_row, nodes),
+    )
+    if len(nodes) < len(found.nodes):
+        say(f"... and {len(found.nodes) - len(nodes):,} more: --all lists them")
+    for trouble in found.unreachable if every else found.unreachable[:_SHOWN]:
+        say(f"{trouble.name} ({trouble.address}) is not answering: {trouble.reason}")
+    print()
+    say(f"Status page: {found.page}")
+
+
+def _registry_row(registry: RegistryStatus) -> tuple[object, ...]:
+    limit = f" of {registry.connections_limit}" if registry.connections_limit else ""
+    quota = "not given" if registry.quota_remaining is None else f"{registry.quota_remaining:,}"
+    quota += f" of {registry.quota_limit:,}" if registry.quota_limit else ""
+    state = f"paused for {registry.paused_for:.0f} s" if registry.paused_for else "ok"
+    state += f", throttled {counted(registry.throttled, 'time')}" if registry.throttled else ""
+    connections = f"{registry.connections}{limit}"
+    return registry.name, f"{registry.requests:,}", connections, registry.waiting, quota, state
+
+
+def _rollout_row(rollout: Rollout) -> tuple[object, ...]:
+    verb = "finished" if rollout.finished_nodes == rollout.nodes else "stopped"
+    return (
+        rollout.repository,
+        f"{rollout.finished_nodes:,} of {rollout.nodes:,}",
+        f"{size(rollout.held)} of {size(rollout.size)}",
+        f"{rollout.seconds:.1f} s",
+        rollout.slowest[0].name,
+        "running" if rollout.ended_ago is None else f"{verb} {rollout.ended_ago:.0f} s ago",
+    )
+
+
+def _node_row(node: NodeStatus) -> tuple[object, ...]:
+    upstream = node.received.get("upstream", 0)
+    return (
+        node.name,
+        node.address,
+        node.zone or "-",
+        node.release,
+        f"{size(node.cache_bytes)} of {size(node.cache_limit)}",
+        size(upstream),
+        size(sum(node.received.values()) - upstream),
+        f"{size(node.rate)}/s",
+    )

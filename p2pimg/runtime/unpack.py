@@ -1,0 +1,97 @@
+"""Has the node's container runtime pull and unpack an image.
+
+A short-lived process does the talking: grpc and the Docker SDK would stay in the daemon's memory for good.
+It reads its order from standard input, so that the login shows in no list of processes.
+"""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from p2pimg.oci.errors import Error, Unavailable
+from p2pimg.oci.login import Login
+from p2pimg.oci.reference import Reference
+
+DEADLINE = 3600.0
+_AT_ONCE = 2
+
+
+class _Order(msgspec.Struct):
+    image: str
+    login: Login
+    cri_socket: str
+    docker_socket: str
+    mirror: str
+
+
+@dataclass
+class Unpacker:
+    cri_socket: Path | None
+    docker_socket: Path | None
+    mirror: str  # HOST:PORT
+    _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
+
+    async def unpack(self, image: Reference, login: Login) -> None:
+        sockets = (str(self.cri_socket or ""), str(self.docker_socket or ""))
+        order = msgspec.json.encode(_Order(str(image), login, *sockets, self.mirror))
+        pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+        async with self._turns:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
+                )
+            except OSError as error:
+                raise Unavailable(f"can't start a process to unpack with: {error.strerror}") from None
+            try:
+                output, _ = await asyncio.wait_for(process.communicate(order), DEADLINE + 30)
+            except TimeoutError:
+                raise Unavailable(f"the runtime did not unpack it within {DEADLINE:g} s") from None
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        process.kill()
+                    await process.wait()
+        if process.returncode:
+            reason = output.decode(errors="replace").strip()
+            raise Unavailable(f"can't unpack: {reason or f'its process ended with {process.returncode}'}")
+
+
+def _obey(order: _Order) -> None:
+    image, lacks = Reference.parse(order.image), []
+    if order.cri_socket and os.path.exists(order.cri_socket):
+        from p2pimg.runtime import cri
+
+        try:
+            cri.pull(Path(order.cri_socket), image, order.login, DEADLINE)
+            return
+        except cri.NoCri as error:  # as with the containerd that Docker Engine brings
+            lacks.append(str(error))
+    elif order.cri_socket:
+        lacks.append(f"there is no socket {order.cri_socket} (--containerd-socket)")
+    if order.docker_socket and os.path.exists(order.docker_socket):
+        from p2pimg.runtime import docker_pull
+
+        docker_pull.pull(Path(order.docker_socket), image, order.login, order.mirror, DEADLINE)
+        return
+    if order.docker_socket:
+        lacks.append(f"there is no socket {order.docker_socket} (--docker-socket)")
+    raise Unavailable(f"{', and '.join(lacks)}; in Kubernetes, set containerd.mountSocket")
+
+
+def main() -> None:
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=_Order)
+    try:
+        _obey(order)
+    except Error as error:
+        text = str(error).replace(order.login.secret, "***") if order.login.secret else str(error)
+        sys.stdout.buffer.write(text[:2000].encode(errors="replace"))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
