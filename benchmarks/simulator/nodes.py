@@ -211,7 +211,9 @@ class Share:
         while not stock.complete:
             if self._reading is None:
                 downloads = self.transfers.downloads.items()
-                moving = sum(1 << i for i, d in downloads if now - self.transfers.progressed(d) < REPAIR_AFTER)
+                moving = sum(
+                    1 << i for i, d in downloads if now - self.transfers.progressed(d) < REPAIR_AFTER
+                )
                 self._reading = next(indexes(layout.all & ~(stock.have | self.around.held | moving)), None)
             if self._reading is None:
                 held[cell] = 0

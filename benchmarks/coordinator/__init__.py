@@ -1,0 +1,1 @@
+"""Thousands of light clients against three real coordinators. See docs/scale.md."""
