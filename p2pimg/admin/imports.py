@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import functools
 import hashlib
 import logging
 import time
@@ -37,6 +38,7 @@ _CANDIDATES = 3
 _SLOWEST_COPY = 256 << 10  # bytes per second
 
 
+@functools.lru_cache(2 * MAX_KEPT)
 def parse_name(text: str) -> Reference:
     if isinstance((reference := Reference.parse(text)).target, Digest):
         raise Invalid(f"{quote(text)} is a digest, and an import needs a tag: pass --name IMAGE:TAG")
@@ -171,6 +173,7 @@ class Imports:
         """For what this node missed while it was down or cut off, and what it or its partner has lost."""
         is_first = True
         while True:
+            was_alone = self._is_alone()
             for kept in list(self._kept.values()):
                 await self._knowledge.peek(kept.tag_key)
                 for fact in kept.item_facts() if is_first and self._is_current(kept) else ():
@@ -179,11 +182,10 @@ class Imports:
                 if self._is_current(kept) and PIN + kept.contents.reference in self._cache.pins():
                     await self._review(kept)
             is_first = False
-            size = self._puller.announcer.cluster_size
             for _ in range(int(REVIEW_EVERY)):
                 await asyncio.sleep(1)
-                if size == 1 < self._puller.announcer.cluster_size:
-                    break  # there is a second node at last
+                if was_alone and not self._is_alone():
+                    break
 
     async def _review(self, kept: _Kept) -> None:
         contents, now = kept.contents, time.monotonic()
@@ -198,7 +200,7 @@ class Imports:
             except Error:
                 is_lost = now - self._partner_seen.setdefault(kept.id, now) > PARTNER_GRACE
             kept.partner = "" if is_lost else kept.partner
-        if not kept.partner and self._puller.announcer.cluster_size > 1 and kept.id in self._kept:
+        if not kept.partner and not self._is_alone() and kept.id in self._kept:
             self.copy(contents.reference, contents.top.digest)
 
     async def _copy(self, kept: _Kept) -> Copied:
@@ -269,6 +271,9 @@ class Imports:
             self._knowledge.learn(fact)
             self._voided |= not fact.value
         self._bell.ring()
+
+    def _is_alone(self) -> bool:
+        return max(self._puller.announcer.cluster_size, len(self._parts.coordinators.live())) < 2
 
     def _is_current(self, kept: _Kept) -> bool:
         tag = self._knowledge.get(kept.tag_key)

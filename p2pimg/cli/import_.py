@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -39,6 +40,7 @@ from p2pimg.runtime.findings import some
 app = output.new_app()
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
+_IMAGE_ID = re.compile(r"sha256:[0-9a-f]+|[0-9a-f]{12}|[0-9a-f]{64}")
 _SILENCE = 3600  # an upload waits for those before it
 _TAR_OVERHEAD = 1 << 20
 
@@ -139,8 +141,8 @@ def _is_path(text: str) -> bool:
 
 
 def _tagged(text: str) -> Reference:
-    if text.startswith("sha256:") or isinstance((reference := Reference.parse(text)).target, Digest):
-        raise Invalid(f"{quote(text)} is a digest, and an import needs a tag: pass --name IMAGE:TAG")
+    if _IMAGE_ID.fullmatch(text) or isinstance((reference := Reference.parse(text)).target, Digest):
+        raise Invalid(f"{quote(text)} is a digest or an ID, and an import needs a tag: pass --name IMAGE:TAG")
     return reference
 
 

@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -89,10 +89,10 @@ def open_file(file: BinaryIO, limit: Limit, moved: Callable[[int], None]) -> Ite
 @contextmanager
 def open_stream(parts: Iterable[bytes], limit: Limit, moved: Callable[[int], None]) -> Iterator[Files]:
     """The table of contents comes last, so the archive is copied to a nameless file."""
-    folder = tempfile.gettempdir()
-    with tempfile.TemporaryFile(buffering=0) as copy:
-        for part in unpacked(parts, limit, "the archive"):
-            try:
+    with ExitStack() as stack:
+        try:
+            copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            for part in unpacked(parts, limit, "the archive"):
                 if not copy.tell():
                     _check_start(part)
                 disk = os.fstatvfs(copy.fileno())
@@ -100,10 +100,10 @@ def open_stream(parts: Iterable[bytes], limit: Limit, moved: Callable[[int], Non
                     raise OSError(0, "it is nearly full")
                 while part:
                     part = part[copy.write(part) :]
-            except OSError as error:
-                hint = "set TMPDIR to a folder with room"
-                raise Error(f"can't copy the archive to {folder}: {error.strerror}; {hint}") from None
-            moved(copy.tell())
+                moved(copy.tell())
+        except OSError as error:
+            folder, hint = tempfile.tempdir or "a temporary file", "set TMPDIR to a folder with room"
+            raise Error(f"can't copy the archive to {folder}: {error.strerror}; {hint}") from None
         if not copy.tell():
             raise Invalid("the archive is empty")
         yield _Tar(copy)

@@ -36,8 +36,9 @@ def check_config(
             message = f"there is no {path}, and containerd's default config_path does not lead to the mirror"
             remedy = f"create it with version = {version} and {_setting(table, hosts)}, {_RESTART}"
             return [Finding("config_path", "problem", message, f"{remedy}; {elsewhere}")]
+        remedy = f"{elsewhere}; if it has none, it needs one that sets config_path"
         return [
-            Finding(check, "unknown", f"can't read containerd's configuration: {error}", elsewhere)
+            Finding(check, "unknown", f"can't read containerd's configuration: {error}", remedy)
             for check in ("config_path", "discard_unpacked_layers")
         ]
     return [_config_path(config, hosts), *_doubts(config, socket), _discarding(config, seeds_content)]

@@ -22,18 +22,18 @@ def saved(image: str) -> Iterator[tuple[int, Iterator[bytes]]]:
         client = docker.APIClient(version="auto", timeout=_CONNECT, **docker.utils.kwargs_from_env())
     with closing(client):
         with _explained(image):
-            size = client.inspect_image(image).get("Size") or 0
+            details = client.inspect_image(image)
         client.timeout = _SILENCE
 
         def parts() -> Iterator[bytes]:
             with _explained(image):
                 # The SDK's get_image() takes the timeout off the socket, and so could wait for ever.
-                url = client._url("/images/{0}/get", image)
+                url = client._url("/images/{0}/get", details["Id"])  # a bare name would mean all its tags
                 with client.get(url, stream=True, timeout=_SILENCE) as response:
                     client._raise_for_status(response)
                     yield from response.iter_content(BLOCK)
 
-        yield size, parts()
+        yield details.get("Size") or 0, parts()
 
 
 @contextmanager
