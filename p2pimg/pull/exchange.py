@@ -19,6 +19,7 @@ from p2pimg.pull.sources import BACKLOG
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Inflow
+from p2pimg.pull.turns import Turns
 from p2pimg.store.blob import Blob
 from p2pimg.store.files import NoRoom
 from p2pimg.swarm.session import Torrent
@@ -40,7 +41,10 @@ class _Download:
 
 
 class Exchange:
-    def __init__(self, parts: Parts, blob: Blob, stock: Stock, around: Neighbourhood, tasks: Tasks) -> None:
+    def __init__(
+        self, parts: Parts, blob: Blob, stock: Stock, around: Neighbourhood, tasks: Tasks, turns: Turns
+    ) -> None:
+        self._turns = turns
         self.coming = 0
         self.live = 0
         self._parts, self._blob, self._stock, self._around, self._tasks = parts, blob, stock, around, tasks
@@ -85,8 +89,8 @@ class Exchange:
                     source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
                     self._http_only |= bit
                     self._begin(now, index, other)
-            elif not download.helper and (source.have & bit or source.busy):
-                overdue = now - download.began > 1 + 3 * self._typical
+            elif not download.helper and (source.have & bit or source.aside):
+                overdue = source.aside or now - download.began > 1 + 3 * self._typical
                 other = (
                     sources.second_source(index, neighbours.values(), desperate=False) if overdue else None
                 )
@@ -190,9 +194,10 @@ class Exchange:
     async def _get(self, index: int, source: Neighbour) -> None:
         chunk, traffic = self._stock.chunks[index], self._parts.traffic
         try:
-            async with self._parts.network.get(
-                source.address, f"/v1/blobs/{self._blob.digest}/{index}"
-            ) as body:
+            async with (
+                self._turns.at(source.address, self._blob.size),
+                self._parts.network.get(source.address, f"/v1/blobs/{self._blob.digest}/{index}") as body,
+            ):
                 inflow = Inflow(body.readany, traffic, "peer")
 
                 async def read(limit: int) -> bytes:

@@ -12,6 +12,7 @@ from contextlib import AbstractAsyncContextManager
 
 from p2pimg.oci.errors import Error
 from p2pimg.pull.traffic import Inflow
+from p2pimg.pull.turns import Turns
 
 _MEASURE = 0.5
 _WORTH_TRYING = 5.0  # seconds still to go
@@ -44,6 +45,7 @@ class Habits:
     def __init__(self) -> None:
         self._limited: dict[str, tuple[bool, float]] = {}
         self._trying = False
+        self.turns = Turns(4)
 
     async def limit_of(self, registry: str, first: Inflow, remaining: int, sample: Sampler) -> float | None:
         """Bytes per second, if the registry limits `first` to that and enough remains for it to matter."""

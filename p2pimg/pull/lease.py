@@ -22,7 +22,6 @@ _MAX_EPOCH = 6  # past this, handing over is evidently not helping
 class _Sample(NamedTuple):
     time: float
     read: int  # of this blob
-    node_read: int
     node_sent: int
 
 
@@ -55,7 +54,7 @@ class Lease:
             if not reader.streaming:
                 self._samples.clear()
             sent = traffic.sent["swarm"] + traffic.sent["peer"]
-            self._samples.append(_Sample(time.monotonic(), reader.total, traffic.received["upstream"], sent))
+            self._samples.append(_Sample(time.monotonic(), reader.total, sent))
             if self._around.pullers() and leaving():
                 return "this node is stopping"
             if reason := self._bottleneck(reader):
@@ -74,10 +73,6 @@ class Lease:
         if rate < self.best_rate / 6:
             return "its download has slowed"
         backlog = (self._stock.scarce & ~self._around.held).bit_count()
-        if (
-            len(pullers) > 1
-            and backlog > 2
-            and new.node_sent - old.node_sent < (new.node_read - old.node_read) / 2
-        ):
-            return "its uplink can't keep up"
-        return None
+        sent = (new.node_sent - old.node_sent) / (new.time - old.time)
+        slow = sent < self._parts.traffic.rate / 2 or any(n.shuns for n in pullers)
+        return "its uplink can't keep up" if slow and len(pullers) > 1 and backlog > 2 else None

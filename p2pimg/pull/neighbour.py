@@ -36,12 +36,17 @@ class State(Call[None], array_like=True):
     takes: bytes = b""  # I am fetching these from you
     follows: bool = False  # you are my predecessor
     eager: bool = False  # I may take from you, so tell me of new chunks at once
-    busy: bool = False  # I am behind my predecessor, so don't wait for me
+    busy: bool = False  # I can't start all that my predecessor offers
     invites: bool = False  # you may take my scarce chunks
     orphan: bool = False  # I have just given up the lease
-    load: int = 0  # chunks that I hold and am sending
+    load: int = 0  # chunks that I hold and that my followers and takers lack
     seal: bytes = b""
     chunks: list[Chunk] = []
+    shuns: bool = False  # you hold me up: step aside
+    aside: bool = False
+    before: str = ""  # my predecessor, to follow if you pass me by
+    tail: str = ""
+    rate: int = 0  # bytes per second that I am receiving, of all blobs
 
 
 def to_bytes(bits: int) -> bytes:
@@ -75,6 +80,11 @@ class Neighbour:
     busy: bool = False
     invites: bool = False
     load: int = 0
+    shuns: bool = False
+    aside: bool = False
+    before: str = ""
+    tail: str = ""
+    rate: int = 0
     # What this node did:
     taking: int = 0
     listed: int = 0  # entries sent to it

@@ -9,6 +9,7 @@ from p2pimg.cluster.ranking import Rings
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
+from p2pimg.pull.chain import Chain, Pace
 from p2pimg.pull.neighbour import Mood, Neighbour, State, to_bits, to_bytes
 from p2pimg.pull.sources import LARGE_SWARM, Invitations, Sources
 from p2pimg.pull.stock import Stock, Void
@@ -27,7 +28,15 @@ _TINY = 64 << 10  # not worth an extra hop to spare its holder
 
 
 class Neighbourhood:
-    def __init__(self, network: Network, suspects: Suspects, digest: Digest, stock: Stock, zone: str) -> None:
+    def __init__(
+        self,
+        network: Network,
+        suspects: Suspects,
+        digest: Digest,
+        stock: Stock,
+        zone: str,
+        pace: Pace | None = None,
+    ) -> None:
         self.members: dict[str, Neighbour] = {}
         self.sources = Sources(network.address, stock.layout.count)
         self.swarm = b""
@@ -37,7 +46,10 @@ class Neighbourhood:
         self._digest, self._stock, self._zone = digest, stock, zone
         self._avoided: dict[str, float] = {}
         self._invitations = Invitations()
-        self._rechoose = False
+        self._pace = pace or Pace()
+        self._chain = Chain(network.address, self._pace)
+        self._nearest: list[str] = []
+        self._rechoose = self._rearrange = False
         self._large = False
 
     @property
@@ -93,13 +105,16 @@ class Neighbourhood:
         elif state.mood > Mood.BYE:
             if neighbour:
                 self.drop(neighbour, "it does not have the blob")
-        elif state.size != stock.layout.size or self._shuns(sender) or not (neighbour := self._add(sender)):
+        elif (
+            state.size != stock.layout.size or self._distrusts(sender) or not (neighbour := self._add(sender))
+        ):
             self._network.tell(sender, State(self._digest, state.size, Mood.GONE))
         else:
             self._update(neighbour, state)
 
     def tick(self, number: int) -> None:
         """`number` is the same for all of a node's blobs, so that their news leaves in one message."""
+        self._rearrange = True
         for n in list(self.members.values()):
             n.silent += 1
             if n.silent > SILENCE or self._network.is_down(n.address):
@@ -111,16 +126,34 @@ class Neighbourhood:
 
     def choose(self) -> None:
         """Keep the nearest on each ring. A node that has everything wants nobody, and only answers."""
-        done = self._stock.complete
-        if self._rechoose or (done and self.sources.predecessor):
-            self._rechoose = False
-            rings = Rings([] if done else [n.address for n in self.members.values() if n.local])
-            nearest = rings.neighbours(self._network.address)
+        stock, me, now = self._stock, self._network.address, time.monotonic()
+        done = stock.complete
+        if stock.layout.count > 1:
+            self._chain.watch(now, stock.have, stock.scarce, self.sources.predecessor)
+        if self._rechoose:
+            rings = Rings(n.address for n in self.members.values() if n.local)
+            self._nearest = rings.neighbours(me)
+            self.sources.shortcut = self.members.get(rings.predecessor(me, 1) if self._large else "")
+        if self._rechoose or self._rearrange:
+            self._rechoose = self._rearrange = False
+            # The newest chunk that a node holds shows whether it is a source now.
+            is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
+            needed = self._chain.arrange(now, self.members.values(), is_source=is_source, large=self._large)
+            for address in (
+                [] if done else [a for a in needed if a not in self.members and a not in self.avoided()]
+            ):
+                self._add(address)
             for n in self.members.values():
-                n.wanted = not done and (n.pinned or n.address in nearest)
-            self.sources.predecessor = self.members.get(rings.predecessor(self._network.address, 0))
-            self.sources.shortcut = self.members.get(
-                rings.predecessor(self._network.address, 1) if self._large else ""
+                n.wanted = not done and (n.pinned or n.address in self._nearest or n.address in needed)
+            follows = self.members.get(self._chain.follows) or self.members.get(self._chain.before)
+            if follows is not self.sources.predecessor and not done:
+                place = f"after {self._chain.follows}" + (", aside" if self._chain.aside else "")
+                log.debug("a new place in the chain", extra={"digest": self._digest, "why": place})
+            self.sources.predecessor = None if done or (self._chain.aside and self._large) else follows
+            self.sources.passed_by = (
+                []
+                if self._chain.aside
+                else [n for n in self.members.values() if n.address in needed and n is not follows]
             )
         for n in [n for n in self.members.values() if (done or not (n.wanted or n.taking)) and not n.linked]:
             del self.members[n.address]
@@ -128,15 +161,17 @@ class Neighbourhood:
                 self._network.tell(n.address, State(self._digest, self._stock.layout.size, Mood.BYE))
 
     def tell(self, now: float, coming: int, live: int) -> None:
-        stock, sources, members = self._stock, self.sources, self.members.values()
+        stock, sources, chain, members = self._stock, self.sources, self._chain, self.members.values()
         scarce = stock.scarce if stock.layout.size > _TINY else 0
         self._invitations.decide(now, scarce, members)
         offer, orphan = stock.have | live, now < self.orphan_until
         for n in members:
             follows, invites = n is sources.predecessor, n is self._invitations.guest
-            eager = n.wanted and (follows or sources.needy or n.pinned or n is sources.shortcut)
+            shuns = n.address in chain.shunned
+            eager = n.wanted and (follows or shuns or sources.needy or n.pinned or n is sources.shortcut)
             delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
-            urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay)
+            place = (shuns, chain.aside, n.follows and (chain.before, chain.tail))
+            urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay, place)
             waits = n.eager or invites
             news = (offer if n.swarms else stock.have) & ~n.told_offer & ~n.have
             unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
@@ -163,9 +198,14 @@ class Neighbourhood:
                 sources.busy,
                 invites,
                 orphan,
-                sum((other.takes & stock.have).bit_count() for other in members),
+                sum((stock.have & ~o.have & (-1 if o.follows else o.takes)).bit_count() for o in members),
                 stock.seal,
                 [stock.chunks[index] for index in indexes(unlisted)],
+                shuns,
+                chain.aside,
+                chain.before,
+                chain.tail,
+                int(self._pace.rate()),
             )
             self._network.tell(n.address, state)
 
@@ -174,7 +214,7 @@ class Neighbourhood:
             self._network.tell(address, State(self._digest, self._stock.layout.size, mood))
         self.members.clear()
 
-    def _shuns(self, address: str) -> bool:
+    def _distrusts(self, address: str) -> bool:
         """Only a node that is still pulling has anything to fear from a neighbour."""
         new = address not in self.members and not self._stock.complete
         return new and address in self._suspects.avoided(time.monotonic())
@@ -203,6 +243,9 @@ class Neighbourhood:
         sets = (state.known, state.have, state.scarce, state.coming, state.live, state.takes)
         n.known, n.have, n.scarce, n.coming, n.live, n.takes = (to_bits(bits) & everything for bits in sets)
         n.follows, n.eager, n.busy, n.invites = state.follows, state.eager, state.busy, state.invites
-        n.load, n.complete = state.load, n.have == everything
+        n.load, n.rate, n.complete = state.load, state.rate, n.have == everything
+        place = state.shuns, state.aside, state.before, state.tail
+        self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail)
+        n.shuns, n.aside, n.before, n.tail = place
         self.needs_coordinator |= state.orphan
         self._stock.learn(state.chunks, state.seal)

@@ -75,7 +75,8 @@ class Reader:
         urgency = Urgency.SMALL if self._layout.size <= _SMALL else Urgency.BULK
         while self._stock.have != self._layout.all:
             if run := self._next_run():
-                await self._read(run, urgency, claim=bool(self._range_length))
+                async with self._habits.turns.at(str(self._source[0]), self._layout.size):
+                    await self._read(run, urgency, claim=bool(self._range_length))
             else:
                 await self._stock.bell.wait(0.25)
 
@@ -182,6 +183,7 @@ class Reader:
             start=start,
             stop=stop if stop < self._layout.size else None,
             urgency=urgency,
+            likely_size=self._layout.size,
             max_token_age=self._parts.policy.max_token_age,
         )
 

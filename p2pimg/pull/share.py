@@ -14,6 +14,7 @@ from p2pimg.oci.errors import Corrupt, Error, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access
+from p2pimg.pull.chain import Pace
 from p2pimg.pull.exchange import Exchange
 from p2pimg.pull.habits import Habits
 from p2pimg.pull.neighbour import Mood, State
@@ -23,6 +24,7 @@ from p2pimg.pull.seeker import Seeker
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
 from p2pimg.pull.tasks import Bell, Tasks
+from p2pimg.pull.turns import Turns
 from p2pimg.store.blob import Blob
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ class Community:
 
     suspects: Suspects = field(default_factory=Suspects)
     habits: Habits = field(default_factory=Habits)
+    pace: Pace = field(default_factory=Pace)
+    turns: Turns = field(default_factory=Turns)
     leaving: bool = False
 
 
@@ -44,7 +48,9 @@ class Share:
     def __init__(self, parts: Parts, community: Community, digest: Digest, size: int) -> None:
         self.parts, self.community, self.digest = parts, community, digest
         self.stock = Stock(Layout.of(size))
-        self.around = Neighbourhood(parts.network, community.suspects, digest, self.stock, parts.policy.zone)
+        self.around = Neighbourhood(
+            parts.network, community.suspects, digest, self.stock, parts.policy.zone, community.pace
+        )
         self.tasks = Tasks()
         self.blob: Blob | None = None
         self.sources: list[tuple[Repository, Login]] = []  # in memory only, and only while pulling
@@ -128,7 +134,7 @@ class Share:
         if swarm and stock.layout.count > 1 and not blob.borrowed:
             self.around.swarm = blake3(b"tls" if swarm.tls else b"plain", key=swarm.secret).digest(4)
         stock.restore(await blob.chunks() if partial is None else partial, complete=partial is None)
-        self._exchange = Exchange(self.parts, blob, stock, self.around, self.tasks)
+        self._exchange = Exchange(self.parts, blob, stock, self.around, self.tasks, self.community.turns)
         if partial is not None:
             await self.seeker.run()
             await self.parts.cache.finish(blob, stock.chunks)

@@ -10,6 +10,7 @@ from p2pimg.oci.errors import Corrupt, Error, Invalid, Unavailable
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access
+from p2pimg.pull.chain import Pace
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.parts import Parts
 from p2pimg.pull.seeker import ReadFor
@@ -24,7 +25,7 @@ _SEND_DEADLINE = 30
 
 class Shares:
     def __init__(self, parts: Parts) -> None:
-        self.community = Community()
+        self.community = Community(pace=Pace(lambda: parts.traffic.rate))
         self.active: dict[Digest, Share] = {}
         self._parts = parts
         self._tasks: dict[Digest, asyncio.Task[None]] = {}

@@ -4,7 +4,8 @@ When every link is as fast as the next, each node must upload just what it downl
 exactly, with one connection per chunk and no piece sent twice. The other neighbours mend its weaknesses.
 
 1. A node takes each chunk from its predecessor on the first ring, piece by piece as it arrives there.
-2. It turns to the least loaded of the others when its predecessor sends too slowly, is behind, or is silent.
+2. It turns to the least loaded of the others when its predecessor is silent or behind it. When that is merely
+   slow, it takes only from those with an uplink to spare: the rest would pass the delay to their followers.
 3. In a large swarm, one chunk in SHORTCUT may come over the second ring, so depth grows with log(nodes).
 4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
    that one gets ahead of the follower, and tries this now and then in case the follower is slow.
@@ -20,8 +21,7 @@ from p2pimg.pull.neighbour import Neighbour
 WINDOW = 24  # a node fetches only among the lowest chunks that it lacks
 PER_SOURCE = 16
 BACKLOG = 3  # of those, how many the source may already hold in full
-BEHIND = 6  # chunks that the predecessor holds and this node lacks, at which it counts as slow
-DOUBT = 1.0
+BEHIND = 6  # chunks by which one node must trail another for it to matter
 SHORTCUT = 16
 LARGE_SWARM = 64
 ADRIFT_AFTER = 3.0
@@ -35,13 +35,13 @@ class Sources:
     def __init__(self, address: str, count: int) -> None:
         self.predecessor: Neighbour | None = None
         self.shortcut: Neighbour | None = None
+        self.passed_by: list[Neighbour] = []  # would be the predecessor, had one of us not stepped aside
         self.busy = False
         self.needy = False
         self._small = count == 1
         phase = zlib.crc32(address.encode()) % SHORTCUT
         self._lottery = sum(1 << index for index in range(phase, count, SHORTCUT))
         self._waiting_since: float | None = None
-        self._doubted_until = 0.0
         self._followed_have, self._followed_moved = 0, 0.0
 
     def choose(
@@ -56,19 +56,23 @@ class Sources:
         unstarted = lowest(known & ~have, WINDOW) & ~coming
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
         lost = self.predecessor is None or (self.predecessor.heard and not before)
-        if before and (before.have & ~have).bit_count() >= (2 if now < self._doubted_until else BEHIND):
-            self._doubted_until = now + DOUBT
-        slow = now < self._doubted_until
+        slow = bool(before and (before.have & ~have).bit_count() >= BEHIND)
+        stranded = bool(self._small and self._waiting_since and now - self._waiting_since > _patience(before))
         for index in indexes(unstarted & offered):
             bit = 1 << index
             ready = [n for n in awake if n.offer & bit and _has_room(n)]
-            lagging = bool(before and before.busy and not before.offer & bit)
-            others = [n for n in ready if adrift or self._may_take(n, bit, lost or slow or lagging)]
-            others = [n for n in others if n is not before]
-            # A predecessor that seems slow keeps one chunk at a time, by which to clear its name.
-            if before and before in ready and not (slow and before.taking and others):
+            if before and before in ready:
                 source: Neighbour | None = before
             else:
+                lagging = bool(
+                    before and before.busy and not (before.offer | lowest(known & ~before.have, BEHIND)) & bit
+                )
+                failing = lost or lagging or stranded
+                others = [
+                    n
+                    for n in ready
+                    if adrift or self._may_take(n, bit, failing or (slow and not (n.load or n.aside)))
+                ]
                 source = min(others, key=_burden, default=None)
             if source:
                 coming |= bit
@@ -83,27 +87,21 @@ class Sources:
         bit = 1 << index
         holders = [n for n in neighbours if n.have & bit and n.silent < QUIET]
         if not desperate:
-            holders = [
-                n for n in holders if not n.taking & bit and _has_room(n) and self._may_take(n, bit, True)
-            ]
-        return min(
-            holders, key=lambda n: (n.taking & bit, not n.local, n.scarce & bit, _burden(n)), default=None
-        )
+            if self.predecessor in holders and self.predecessor and not self.predecessor.taking & bit:
+                return self.predecessor
+            holders = [n for n in holders if not (n.taking & bit or n.load or n.scarce & bit)]
+        return min(holders, key=lambda n: (n.taking & bit, n.scarce & bit, _burden(n)), default=None)
 
     def _may_take(self, n: Neighbour, bit: int, predecessor_failing: bool) -> bool:
         if n.pinned and not (self.predecessor and self.predecessor.coming & bit):
             return True
         if n.scarce & bit:
-            return n.invites and n.taking.bit_count() < 2
+            return (n.invites and n.taking.bit_count() < 2) or n in self.passed_by
         return predecessor_failing or (n is self.shortcut and bool(self._lottery & bit))
 
     def _is_adrift(self, now: float, before: Neighbour | None, *, waiting: bool) -> bool:
         if before and before.have != self._followed_have:
             self._followed_have, self._followed_moved = before.have, now
-        if self._small:
-            self._waiting_since = (self._waiting_since or now) if waiting else None
-            patience = ADRIFT_AFTER if before and before.coming else SMALL_BLOB_PATIENCE
-            return now - (self._waiting_since or now) > patience
         # Once adrift, a node stays so until its predecessor shows signs of life.
         stuck = self._waiting_since and now - max(self._waiting_since, self._followed_moved) > ADRIFT_AFTER
         if not stuck:
@@ -111,12 +109,16 @@ class Sources:
         return now - (self._waiting_since or now) > ADRIFT_AFTER
 
 
+def _patience(predecessor: Neighbour | None) -> float:
+    return ADRIFT_AFTER if predecessor and predecessor.coming else SMALL_BLOB_PATIENCE
+
+
 def _has_room(n: Neighbour) -> bool:
     return n.taking.bit_count() < PER_SOURCE and (n.taking & n.have).bit_count() < BACKLOG
 
 
-def _burden(n: Neighbour) -> tuple[bool, int]:
-    return not n.local, 2 * n.taking.bit_count() + n.load
+def _burden(n: Neighbour) -> tuple[bool, bool, int]:
+    return not n.local, n.aside, 2 * n.taking.bit_count() + n.load
 
 
 class Invitations:

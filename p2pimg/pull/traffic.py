@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
 _MAX_REGISTRIES = 256  # clients choose these names, and each is a metric label
@@ -42,12 +42,22 @@ class Traffic:
         self.upstream_requests: Counter[tuple[str, str, int]] = Counter()  # registry, kind, status
         self.client_requests: Counter[tuple[str, int]] = Counter()  # kind, status
         self.up, self.down = Pacer(upload_limit), Pacer(download_limit)
+        self.rate = 0.0  # bytes per second received lately, from anywhere
+        self._swarm_received = 0
+        self._totals: deque[tuple[float, int]] = deque(maxlen=3)
         self._registries: set[str] = set()
 
     def swarm_moved(self, sent: int, received: int, wasted: int) -> None:
         """libtorrent keeps to the limits itself. Charging its bytes here leaves HTTP only the rest."""
         self.sent["swarm"] += sent
         self.wasted += wasted
+        self._swarm_received += received
+        now, total = (
+            time.monotonic(),
+            self._swarm_received + self.received["upstream"] + self.received["peer"],
+        )
+        self._totals.append((now, total))
+        self.rate = (total - self._totals[0][1]) / max(now - self._totals[0][0], 0.1)
         for pacer, count in ((self.up, sent), (self.down, received)):
             if pacer.charge(0) < 1:
                 pacer.charge(count)
