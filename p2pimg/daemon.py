@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import socket
-import ssl
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from typing import Any
 import uvloop
 from aiohttp import web
 
-from p2pimg import __version__, config
+from p2pimg import __version__
 from p2pimg.admin.checkup import Checkup
 from p2pimg.admin.checkup_messages import Whereabouts
 from p2pimg.admin.health import Health
@@ -24,39 +23,28 @@ from p2pimg.admin.import_upload import ImportUploads
 from p2pimg.admin.imports import Imports
 from p2pimg.admin.metrics import Metrics
 from p2pimg.admin.operations import Operations
-from p2pimg.cluster.budget import Limits
-from p2pimg.cluster.coordinators import PROBED, Coordinators
 from p2pimg.cluster.keys import Keys
-from p2pimg.cluster.network import Network
 from p2pimg.cluster.roster import Node
 from p2pimg.cluster.service import Coordinator
 from p2pimg.config import Settings
+from p2pimg.listening import listen
 from p2pimg.logs import logging_to_stderr
 from p2pimg.mirror.api import Mirror
 from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Error, Invalid
 from p2pimg.oci.manifest import Platform
-from p2pimg.pull.parts import Parts, Policy
-from p2pimg.pull.permits import ClusterPermits
 from p2pimg.pull.puller import Puller
-from p2pimg.pull.tasks import Tasks
-from p2pimg.pull.traffic import Traffic
 from p2pimg.runtime.containerd_config import discards_layers
 from p2pimg.runtime.taint import lift_taint
-from p2pimg.runtime.unpack import Unpacker
 from p2pimg.store import folder
 from p2pimg.store.cache import Cache
 from p2pimg.store.content import ContentStore
-from p2pimg.swarm.session import Swarm
-from p2pimg.upstream.client import Upstreams
-from p2pimg.upstream.credentials import DockerConfig
-from p2pimg.upstream.endpoints import UpstreamRules
+from p2pimg.wiring import limits_of, make_parts, make_unpacker, read_keys
 
 log = logging.getLogger(__name__)
 
 _THREADS = 16
 _KEY_POLL = 2.0
-_MAX_HEADER = 32 << 10  # some clouds' passwords are several KiB
 
 
 def run(settings: Settings) -> None:
@@ -65,7 +53,7 @@ def run(settings: Settings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
     if settings.containerd_root and not os.access(settings.containerd_root, os.X_OK):
         raise Invalid(f"--containerd-root: can't read the folder {settings.containerd_root}")
-    keys = _read_keys(settings)
+    keys = read_keys(settings)
     with logging_to_stderr(settings.log_level, settings.log_format), folder.claim(settings.folder):
         uvloop.run(_serve(settings, keys or [folder.node_secret(settings.folder)]))
 
@@ -80,72 +68,16 @@ async def _serve(settings: Settings, keys: list[str]) -> None:
     await Daemon(settings, cache, keys, await asyncio.to_thread(Keys, keys[0], keys[1:])).run(stop)
 
 
-def _read_keys(settings: Settings) -> list[str]:
-    if not settings.cluster_key_file:
-        return []
-    keys = [config.read_key(settings.cluster_key_file)]
-    second = settings.accept_key_file
-    if second and second.exists() and config.read_text(second, "the key file").strip():
-        keys.append(config.read_key(second))
-    return keys
-
-
-def _unpacker(settings: Settings) -> Unpacker:
-    listen = settings.listen
-    return Unpacker(
-        None if settings.unpack_with == "docker" else settings.containerd_socket,
-        None if settings.unpack_with == "cri" else settings.docker_socket,
-        str(Address("127.0.0.1", listen.port) if listen.is_wildcard else listen),
-    )
-
-
 class Daemon:
     def __init__(self, settings: Settings, cache: Cache, key_texts: list[str], keys: Keys) -> None:
         self.settings, self._key_texts = settings, key_texts
-        peer, records = settings.peer_address, cache.records.table("peers")
-        network = Network(keys, peer.port if peer else 0, settings.advertised)
-        remembered = [*map(str, settings.seed_peers)] or (records.get("members") or b"").decode().split()
-        coordinators = Coordinators(network, settings.peers, settings.peer_wait, remembered)
-        coordinators.on_resolved = lambda members: records.put("members", " ".join(members[:PROBED]).encode())
-        tasks, traffic = Tasks(), Traffic(settings.upload_limit, settings.download_limit)
-        permits = ClusterPermits(coordinators, tasks)
-        rules = UpstreamRules(
-            settings.upstream, settings.allow_registry, settings.allow_local_upstreams, settings.certs_dir
-        )
-        swarm = peer and Swarm(
-            Address(peer.host, peer.port + 1),
-            traffic,
-            tls=settings.swarm_tls,
-            upload_limit=settings.upload_limit,
-            download_limit=settings.download_limit,
-        )
-        policy = Policy(
-            settings.zone,
-            settings.tag_ttl,
-            settings.auth_ttl,
-            settings.auth_grace,
-            settings.max_wait,
-            settings.open_repository,
-            settings.prefetch,
-        )
-        self.parts = Parts(
-            policy,
-            cache,
-            network,
-            coordinators,
-            swarm or None,
-            rules,
-            Upstreams(rules, permits, traffic.upstream_answered),
-            permits,
-            DockerConfig(settings.docker_config) if settings.docker_config else None,
-            traffic,
-            tasks,
-        )
+        self.parts = make_parts(settings, cache, keys)
+        network, coordinators, swarm = self.parts.network, self.parts.coordinators, self.parts.swarm
         self._use_keys(keys)
         root = settings.containerd_root
         discards = bool(root) and discards_layers(settings.containerd_config)
         self.content = ContentStore(cache, root, discards=discards) if root else None
-        self.coordinator = Coordinator(coordinators, self._limits)
+        self.coordinator = Coordinator(coordinators, lambda registry: limits_of(settings, registry))
         name, platform = settings.node_name or socket.gethostname(), settings.platform or Platform.local()
         node = Node(network.address, name, settings.zone, str(platform), __version__, dict(settings.label))
         self.puller = Puller(self.parts, node, self.content)
@@ -154,7 +86,7 @@ class Daemon:
         self.operations = Operations(
             self.puller,
             self.coordinator.budgets,
-            _unpacker(settings),
+            make_unpacker(settings),
             secret_folder=None if settings.cluster_key_file else settings.folder,
             keep_warm=settings.keep_warm,
             keep_warm_unpack=settings.keep_warm_unpack,
@@ -178,10 +110,10 @@ class Daemon:
                 self._start(parts.swarm.run())
             if settings.peer_address:
                 tls = parts.network.server_context()
-                await _listen(stack, "--peer-listen", settings.peer_address, parts.network.app, tls)
+                await listen(stack, "--peer-listen", settings.peer_address, parts.network.app, tls)
             await stack.enter_async_context(parts.upstreams)
             stack.push_async_callback(parts.tasks.close)
-            sites = [await _listen(stack, *door) for door in self._doors()]
+            sites = [await listen(stack, *door) for door in self._doors()]
             if self.content:
                 await self.content.scan()
                 self._start(self.content.run())
@@ -227,15 +159,6 @@ class Daemon:
                     add(app)
         return doors
 
-    def _limits(self, registry: str) -> Limits:
-        s = self.settings
-        return Limits(
-            s.origin_connections.get(registry, s.origin_connections[""]),
-            s.origin_node_connections.get(registry, s.origin_node_connections[""]),
-            s.origin_rate.get(registry, s.origin_rate[""]),
-            s.origin_bandwidth.get(registry, s.origin_bandwidth[""]),
-        )
-
     def _start(self, service: Coroutine[Any, Any, None]) -> None:
         self._services.append(asyncio.create_task(service))
 
@@ -249,7 +172,9 @@ class Daemon:
         coordinators, settings = self.parts.coordinators, self.settings
         await coordinators.settled.wait()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.puller.announcer.announced.wait(), 1)
+            async with asyncio.timeout(1):
+                await self.puller.announcer.announced.wait()
+                await self.operations.fanout.enrol()
         self.health.ready = True
         log.info("ready", extra={"address": self.parts.network.address, "peers": len(coordinators.live())})
         if settings.startup_taint:
@@ -285,7 +210,7 @@ class Daemon:
         while True:
             await asyncio.sleep(_KEY_POLL)
             try:
-                texts = await asyncio.to_thread(_read_keys, self.settings)
+                texts = await asyncio.to_thread(read_keys, self.settings)
             except Error as error:
                 if complaint != (complaint := str(error)):
                     log.warning("keeping the last good cluster key", extra={"error": complaint})
@@ -294,31 +219,3 @@ class Daemon:
                 self._key_texts, complaint = texts, ""
                 self._use_keys(await asyncio.to_thread(Keys, texts[0], texts[1:]))
                 log.info("the cluster keys have changed", extra={"keys": len(texts)})
-
-
-async def _listen(
-    stack: AsyncExitStack,
-    flag: str,
-    address: Address,
-    app: web.Application,
-    tls: ssl.SSLContext | None = None,
-) -> web.BaseSite:
-    runner = web.AppRunner(
-        app,
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=0.05,
-        keepalive_timeout=120,
-        max_field_size=_MAX_HEADER,
-    )
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    host = None if address.host in ("", "::") else address.host
-    site = web.TCPSite(runner, host, address.port, ssl_context=tls, backlog=4096)
-    try:
-        await site.start()
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else error
-        raise Error(f"{flag}: can't listen on {address}: {reason}") from None
-    return site

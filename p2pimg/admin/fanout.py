@@ -10,6 +10,7 @@ import inspect
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -29,6 +30,7 @@ DEGREE = 8
 _DETOURS = 20.0  # seconds allowed for finding that nodes are dead
 _WAY_BACK = 1.0  # per level
 _LOOK_AHEAD = 4
+_ROSTER_FILLS = 2.5
 _MAX_REPLIES = wire.MAX_MESSAGE - (1 << 20)
 
 
@@ -51,6 +53,10 @@ class Identify(Call[Node]):
     pass
 
 
+class AwaitRoster(Call[None]):
+    """Answered once the coordinator has run long enough for nodes that were waiting for it to find it."""
+
+
 @dataclass
 class Gathered(Generic[R]):
     """By address. Every target is in exactly one of the three."""
@@ -65,6 +71,20 @@ class Fanout:
         self._coordinators, self._network, self._node = coordinators, coordinators.network, node
         self._network.handlers.add(Spread, self._on_spread)
         self._network.handlers.add(Identify, lambda call, caller: self.me())
+        self._network.handlers.add(
+            AwaitRoster, lambda call, caller: asyncio.sleep(self._filled - time.monotonic())
+        )
+        self._filled = time.monotonic() + _ROSTER_FILLS * coordinators.configured
+
+    @property
+    def cut_off(self) -> bool:
+        """With no coordinator in reach, this node can't know of the others."""
+        return self._coordinators.configured and not self._coordinators.live()
+
+    async def enrol(self) -> None:
+        """A node that reports ready must be on the roster already."""
+        with suppress(Error):
+            await self._network.ask(self._coordinators.top(roster.ROUTE, 1)[0], roster.Heartbeat(self.me()))
 
     def me(self) -> Node:
         return msgspec.structs.replace(self._node, address=self._network.address)
@@ -75,6 +95,8 @@ class Fanout:
         The roster's owner may be new, so the next ranks' copies and the entries of --peers count too.
         """
         coordinators, network = self._coordinators, self._network
+        with suppress(Error):
+            await coordinators.ask(roster.ROUTE, AwaitRoster())
         found: dict[str, Node | None] = dict.fromkeys(
             member for member in coordinators.members if not network.is_down(member)
         )

@@ -53,6 +53,10 @@ class _Contents:
         return self.manifests | self.blobs.keys()
 
 
+def _repository_of(name: str) -> str:
+    return name.rpartition("@" if "@" in name else ":")[0]
+
+
 class Inventory:
     def __init__(self, puller: Puller) -> None:
         self._puller, self._cache, self._knowledge = puller, puller.parts.cache, puller.knowledge
@@ -74,7 +78,7 @@ class Inventory:
         contents = {digest: await self._contents(digest) for digest in set(named.values())}
         pinned = {pin.partition(":")[2] for pin in self._cache.pins()}
         covered = {
-            f"{Reference.parse(name).repository}@{digest}"
+            f"{_repository_of(name)}@{digest}"
             for name, top in named.items()
             for digest in contents[top].manifests
             if digest != top or "@" not in name
@@ -116,7 +120,7 @@ class Inventory:
             elif digests:  # its tag has moved on or was purged, and it must still be seen, to be unpinned
                 size = sum(blob.size for digest in digests if (blob := self._cache.blobs.get(Digest(digest))))
                 rows[pin] = CachedImage(name, digests[0], size, size, [reason])
-                rows.pop(f"{Reference.parse(name).repository}@{digests[0]}", None)
+                rows.pop(f"{_repository_of(name)}@{digests[0]}", None)
         listed = [row for row in rows.values() if not wanted or row.image in wanted]
         return Shelf(listed[:_MAX_LISTED], self._cache.used, self._cache.limit)
 

@@ -121,6 +121,7 @@ class Preheater:
         absent = [
             Trouble(n.name, n.address, "it does not answer") for n in gone if matches(n, call.selection)
         ]
+        absent += [Trouble("", "every other node", "no coordinator answers")] * self._fanout.cut_off
 
         def heating(names: list[str]) -> Heating:
             seconds = round(time.monotonic() - began, 2)

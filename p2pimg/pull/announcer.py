@@ -117,6 +117,8 @@ class Announcer:
                 if self._node.address != self._network.address:
                     self.leave()
                     self._node.address = self._network.address
+                # The next ranks hear too, so that the roster is whole the moment its owner dies.
+                self._coordinators.tell(roster.ROUTE, roster.Heartbeat(self._node), skip_owner=True)
                 with suppress(Error):
                     self.cluster_size = await self._network.ask(owner, roster.Heartbeat(self._node))
                     heard_by, due = view, time.monotonic() + roster.HEARTBEAT * random.uniform(0.8, 1)

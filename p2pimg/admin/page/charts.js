@@ -81,7 +81,7 @@ export function drawMap(canvas, { columns, rows }) {
 }
 
 export function drawThroughput(canvas, history) {
-  const height = 176;
+  const height = 196;
   const [pen, width] = prepare(canvas, height);
   const [left, top, bottom] = [70, 8, height - 20];
   const totals = history.swarm.map((_, at) => SOURCES.reduce((sum, source) => sum + history[source][at], 0));

@@ -1,0 +1,91 @@
+"""Turns settings into the parts that the daemon runs."""
+
+
+
+from p2pimg import config
+from p2pimg.cluster.budget import Limits
+from p2pimg.cluster.coordinators import PROBED, Coordinators
+from p2pimg.cluster.keys import Keys
+from p2pimg.cluster.network import Network
+from p2pimg.config import Settings
+from p2pimg.oci.address import Address
+from p2pimg.pull.parts import Parts, Policy
+from p2pimg.pull.permits import ClusterPermits
+from p2pimg.pull.tasks import Tasks
+from p2pimg.pull.traffic import Traffic
+from p2pimg.runtime.unpack import Unpacker
+from p2pimg.store.cache import Cache
+from p2pimg.swarm.session import Swarm
+from p2pimg.upstream.client import Upstreams
+from p2pimg.upstream.credentials import DockerConfig
+from p2pimg.upstream.endpoints import UpstreamRules
+
+
+def read_keys(settings: Settings) -> list[str]:
+    if not settings.cluster_key_file:
+        return []
+    keys = [config.read_key(settings.cluster_key_file)]
+    second = settings.accept_key_file
+    if second and second.exists() and config.read_text(second, "the key file").strip():
+        keys.append(config.read_key(second))
+    return keys
+
+
+def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
+    peer, records = settings.peer_address, cache.records.table("peers")
+    network = Network(keys, peer.port if peer else 0, settings.advertised)
+    remembered = [*map(str, settings.seed_peers)] or (records.get("members") or b"").decode().split()
+    coordinators = Coordinators(network, settings.peers, settings.peer_wait, remembered)
+    coordinators.on_resolved = lambda members: records.put("members", " ".join(members[:PROBED]).encode())
+    tasks, traffic = Tasks(), Traffic(settings.upload_limit, settings.download_limit)
+    permits = ClusterPermits(coordinators, tasks)
+    rules = UpstreamRules(
+        settings.upstream, settings.allow_registry, settings.allow_local_upstreams, settings.certs_dir
+    )
+    swarm = peer and Swarm(
+        Address(peer.host, peer.port + 1),
+        traffic,
+        tls=settings.swarm_tls,
+        upload_limit=settings.upload_limit,
+        download_limit=settings.download_limit,
+    )
+    policy = Policy(
+        settings.zone,
+        settings.tag_ttl,
+        settings.auth_ttl,
+        settings.auth_grace,
+        settings.max_wait,
+        settings.open_repository,
+        settings.prefetch,
+    )
+    return Parts(
+        policy,
+        cache,
+        network,
+        coordinators,
+        swarm or None,
+        rules,
+        Upstreams(rules, permits, traffic.upstream_answered),
+        permits,
+        DockerConfig(settings.docker_config) if settings.docker_config else None,
+        traffic,
+        tasks,
+    )
+
+
+def limits_of(s: Settings, registry: str) -> Limits:
+    return Limits(
+        s.origin_connections.get(registry, s.origin_connections[""]),
+        s.origin_node_connections.get(registry, s.origin_node_connections[""]),
+        s.origin_rate.get(registry, s.origin_rate[""]),
+        s.origin_bandwidth.get(registry, s.origin_bandwidth[""]),
+    )
+
+
+def make_unpacker(settings: Settings) -> Unpacker:
+    listen = settings.listen
+    return Unpacker(
+        None if settings.unpack_with == "docker" else settings.containerd_socket,
+        None if settings.unpack_with == "cri" else settings.docker_socket,
+        str(Address("127.0.0.1", listen.port) if listen.is_wildcard else listen),
+    )
