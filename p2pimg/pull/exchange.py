@@ -7,7 +7,7 @@ another zone, and the repair of a chunk that the swarm has stopped delivering.
 import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from p2pimg.oci.address import Address
 from p2pimg.oci.chunks import indexes, lowest
@@ -36,7 +36,8 @@ class _Download:
     source: Neighbour
     began: float
     progressed: float
-    helper: Neighbour | None = None
+    ready: float | None = None  # since when only the source's speed has held it up
+    helpers: list[Neighbour] = field(default_factory=list)
     work: asyncio.Task[None] | None = None  # being fetched over HTTP, or verified
 
 
@@ -55,7 +56,7 @@ class Exchange:
         self._checking = 0
         self._http_only = 0
         self._swarm_worked = False
-        self._typical = 1.0  # seconds that a chunk takes
+        self._typical = 1.0  # seconds that a chunk takes, once its source has it
 
     def moving(self, now: float) -> int:
         """Chunks that are arriving at this moment."""
@@ -79,7 +80,7 @@ class Exchange:
                 continue
             gone = neighbours.get(source.address) is not source or not source.offer & bit
             ours = (source.have & bit and now - swarm.last_progress > 1) or source.silent > 6
-            if gone and not download.helper:
+            if gone and not download.helpers:
                 self._end(index, keep_torrent=False)
             elif now - download.progressed > (REPAIR_AFTER if ours else REPAIR_PATIENTLY_AFTER):
                 self._end(index, keep_torrent=False)
@@ -89,15 +90,19 @@ class Exchange:
                     source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
                     self._http_only |= bit
                     self._begin(now, index, other)
-            elif not download.helper and (source.have & bit or source.aside):
-                overdue = source.aside or now - download.began > 1 + 3 * self._typical
-                other = (
-                    sources.second_source(index, neighbours.values(), desperate=False) if overdue else None
-                )
-                if other and other.swarms:
-                    download.helper = other
-                    other.taking |= bit
-                    swarm.dial(self._torrents[index], other.swarm_address)
+            elif source.have & bit or source.aside:
+                download.ready = download.ready or now
+                lateness = (now - download.ready) / (2 + 3 * self._typical)
+                if (source.aside and not download.helpers) or lateness > 1:
+                    self._add_helper(now, index, download, desperate=lateness > 2 and not self._around.aside)
+
+    def _add_helper(self, now: float, index: int, download: _Download, *, desperate: bool) -> None:
+        other = self._around.sources.second_source(index, self._around.members.values(), desperate=desperate)
+        if other and other.swarms and not other.taking >> index & 1 and self._parts.swarm:
+            download.helpers.append(other)
+            download.ready = now
+            other.taking |= 1 << index
+            self._parts.swarm.dial(self._torrents[index], other.swarm_address)
 
     def seed(self, now: float) -> None:
         """Keeps a torrent for each held chunk that a neighbour is taking or is about to, and for no other."""
@@ -139,7 +144,7 @@ class Exchange:
             self._parts.traffic.corrupt["swarm"] += 1
             self._http_only |= 1 << index
             self._end(index, keep_torrent=False)
-            if not download.helper:  # else either may have sent it
+            if not download.helpers:  # else either may have sent it
                 self._around.blame(download.source)
             self._stock.on_change()
 
@@ -164,7 +169,7 @@ class Exchange:
     def _end(self, index: int, *, keep_torrent: bool) -> None:
         if download := self._downloads.pop(index, None):
             self.coming &= ~(1 << index)
-            for source in filter(None, (download.source, download.helper)):
+            for source in (download.source, *download.helpers):
                 source.taking &= ~(1 << index)
             if not keep_torrent:
                 self._retire(index)
@@ -227,8 +232,9 @@ class Exchange:
             await self._blob.check(chunk)
             await self._blob.note(chunk)
             self._parts.traffic.received["swarm"] += chunk.length
-            took = time.monotonic() - download.began
-            self._typical += (took - self._typical) / 4
+            now = time.monotonic()
+            took = now - download.began
+            self._typical += (min(now - (download.ready or now), 2 * self._typical + 0.5) - self._typical) / 4
             details = {"digest": self._blob.digest, "chunk": index, "peer": download.source.address}
             log.debug("a chunk arrived", extra=details | {"seconds": round(took, 3)})
             self._stock.add(chunk, scarce=False)

@@ -22,6 +22,7 @@ _MAX_EPOCH = 6  # past this, handing over is evidently not helping
 class _Sample(NamedTuple):
     time: float
     read: int  # of this blob
+    node_rate: float
     node_sent: int
 
 
@@ -29,7 +30,8 @@ class Lease:
     def __init__(
         self, parts: Parts, digest: Digest, placement: Placement, stock: Stock, around: Neighbourhood
     ) -> None:
-        self.best_rate = placement.rate
+        self.best_rate = 0.0  # of the whole node, since one blob's share of the link comes and goes
+        self._expected = placement.rate
         self._parts, self._digest, self._stock, self._around = parts, digest, stock, around
         self._renewal = Renew(digest, placement.lease, parts.policy.zone)
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES + 1)
@@ -54,7 +56,7 @@ class Lease:
             if not reader.streaming:
                 self._samples.clear()
             sent = traffic.sent["swarm"] + traffic.sent["peer"]
-            self._samples.append(_Sample(time.monotonic(), reader.total, sent))
+            self._samples.append(_Sample(time.monotonic(), reader.total, traffic.rate, sent))
             if self._around.pullers() and leaving():
                 return "this node is stopping"
             if reason := self._bottleneck(reader):
@@ -65,14 +67,15 @@ class Lease:
             return None
         old, new = self._samples[0], self._samples[-1]
         rate = (new.read - old.read) / (new.time - old.time)
-        self.best_rate = max(self.best_rate, rate)
+        node_rate = sum(sample.node_rate for sample in self._samples) / len(self._samples)
+        self.best_rate = max(self.best_rate, node_rate)
         pullers = [n for n in self._around.pullers() if n.heard]
         remaining = reader.unread().bit_count() * self._stock.layout.chunk_size
         if not pullers or self._renewal.epoch >= _MAX_EPOCH or remaining < max(2 * rate, 1):
             return None
-        if rate < self.best_rate / 6:
-            return "its download has slowed"
+        if node_rate < self.best_rate / 4 or self.best_rate < self._expected / 2:
+            return "its download is slow"
         backlog = (self._stock.scarce & ~self._around.held).bit_count()
         sent = (new.node_sent - old.node_sent) / (new.time - old.time)
-        slow = sent < self._parts.traffic.rate / 2 or any(n.shuns for n in pullers)
+        slow = sent < node_rate / 2 or any(n.shuns for n in pullers)
         return "its uplink can't keep up" if slow and len(pullers) > 1 and backlog > 2 else None

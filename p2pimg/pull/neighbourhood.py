@@ -59,6 +59,10 @@ class Neighbourhood:
             held |= neighbour.have
         return held
 
+    @property
+    def aside(self) -> bool:
+        return self._chain.aside
+
     def pullers(self) -> list[Neighbour]:
         return [n for n in self.members.values() if n.local and not n.complete]
 
@@ -164,9 +168,11 @@ class Neighbourhood:
         stock, sources, chain, members = self._stock, self.sources, self._chain, self.members.values()
         scarce = stock.scarce if stock.layout.size > _TINY else 0
         self._invitations.decide(now, scarce, members)
-        offer, orphan = stock.have | live, now < self.orphan_until
+        offer = stock.have | live
         for n in members:
             follows, invites = n is sources.predecessor, n is self._invitations.guest
+            # The follower hears first, since it has the most of what this node has read.
+            orphan = 0 < self.orphan_until - now < (float("inf") if n.follows else TICK)
             shuns = n.address in chain.shunned
             eager = n.wanted and (follows or shuns or sources.needy or n.pinned or n is sources.shortcut)
             delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
@@ -198,7 +204,7 @@ class Neighbourhood:
                 sources.busy,
                 invites,
                 orphan,
-                sum((stock.have & ~o.have & (-1 if o.follows else o.takes)).bit_count() for o in members),
+                sum(_load_of(other, stock.have) for other in members if other is not n),
                 stock.seal,
                 [stock.chunks[index] for index in indexes(unlisted)],
                 shuns,
@@ -249,3 +255,8 @@ class Neighbourhood:
         n.shuns, n.aside, n.before, n.tail = place
         self.needs_coordinator |= state.orphan
         self._stock.learn(state.chunks, state.seal)
+
+
+def _load_of(n: Neighbour, have: int) -> int:
+    """A follower counts even when it is up to date, since it needs the whole uplink to stay so."""
+    return 1 + (have & ~n.have).bit_count() if n.follows and not n.complete else (n.takes & have).bit_count()

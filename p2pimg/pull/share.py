@@ -149,7 +149,7 @@ class Share:
     async def _loop(self) -> None:
         stock, around = self.stock, self.around
         tick, lonely = int(time.monotonic() / TICK), 0
-        while not stock.failure and lonely < _LINGER:
+        while not stock.failure and (lonely < _LINGER or around.members):
             now, exchange = time.monotonic(), self._exchange
             self._dirty = False
             if (due := int(now / TICK + 0.02)) > tick:

@@ -4,7 +4,7 @@ When every link is as fast as the next, each node must upload just what it downl
 exactly, with one connection per chunk and no piece sent twice. The other neighbours mend its weaknesses.
 
 1. A node takes each chunk from its predecessor on the first ring, piece by piece as it arrives there.
-2. It turns to the least loaded of the others when its predecessor is silent or behind it. When that is merely
+2. It turns to the least loaded of the others when its predecessor is silent. When that is merely
    slow, it takes only from those with an uplink to spare: the rest would pass the delay to their followers.
 3. In a large swarm, one chunk in SHORTCUT may come over the second ring, so depth grows with log(nodes).
 4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
@@ -42,6 +42,7 @@ class Sources:
         phase = zlib.crc32(address.encode()) % SHORTCUT
         self._lottery = sum(1 << index for index in range(phase, count, SHORTCUT))
         self._waiting_since: float | None = None
+        self._passed_over_since: float | None = None
         self._followed_have, self._followed_moved = 0, 0.0
 
     def choose(
@@ -50,47 +51,53 @@ class Sources:
         """The downloads to start. The caller adds each to its source's `taking` before the next."""
         awake = [n for n in neighbours if n.heard and n.silent < QUIET]
         before = self.predecessor if self.predecessor in awake else None
-        offered = 0
+        offered = common = 0
         for n in awake:
             offered |= n.offer
+            common |= n.offer & ~n.scarce
         unstarted = lowest(known & ~have, WINDOW) & ~coming
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
         lost = self.predecessor is None or (self.predecessor.heard and not before)
         slow = bool(before and (before.have & ~have).bit_count() >= BEHIND)
-        stranded = bool(self._small and self._waiting_since and now - self._waiting_since > _patience(before))
+        passed_over = self._small and unstarted & common and not (before and before.coming)
+        self._passed_over_since = (self._passed_over_since or now) if passed_over else None
+        lost = lost or now - (self._passed_over_since or now) > SMALL_BLOB_PATIENCE
+        # What the predecessor will not get to soon. In a small swarm it is quicker to move it aside.
+        beyond = (
+            ~(before.offer | lowest(known & ~before.have, BEHIND))
+            if before and before.busy and self.shortcut
+            else 0
+        )
         for index in indexes(unstarted & offered):
             bit = 1 << index
             ready = [n for n in awake if n.offer & bit and _has_room(n)]
             if before and before in ready:
                 source: Neighbour | None = before
             else:
-                lagging = bool(
-                    before and before.busy and not (before.offer | lowest(known & ~before.have, BEHIND)) & bit
-                )
-                failing = lost or lagging or stranded
+                failing = lost or bool(beyond & bit)
                 others = [
-                    n
-                    for n in ready
-                    if adrift or self._may_take(n, bit, failing or (slow and not (n.load or n.aside)))
+                    n for n in ready if adrift or self._may_take(n, bit, failing or (slow and _is_spare(n)))
                 ]
                 source = min(others, key=_burden, default=None)
             if source:
                 coming |= bit
                 yield index, source
         self.busy = bool(before and (before.offer & known & ~have & ~coming).bit_count() >= BACKLOG)
-        self.needy = self._small or lost or adrift or slow or bool(before and before.busy)
+        self.needy = self._small or lost or adrift or slow or bool(beyond)
 
     def second_source(
         self, index: int, neighbours: Collection[Neighbour], *, desperate: bool
     ) -> Neighbour | None:
-        """For a chunk whose source is not delivering."""
+        """For a chunk whose source is not delivering. Only in despair is that one chosen again."""
         bit = 1 << index
         holders = [n for n in neighbours if n.have & bit and n.silent < QUIET]
         if not desperate:
-            if self.predecessor in holders and self.predecessor and not self.predecessor.taking & bit:
-                return self.predecessor
-            holders = [n for n in holders if not (n.taking & bit or n.load or n.scarce & bit)]
-        return min(holders, key=lambda n: (n.taking & bit, n.scarce & bit, _burden(n)), default=None)
+            holders = [n for n in holders if not n.taking & bit and (n is self.predecessor or _is_spare(n))]
+        return min(
+            holders,
+            key=lambda n: (n.taking & bit, n is not self.predecessor, n.scarce & bit, _burden(n)),
+            default=None,
+        )
 
     def _may_take(self, n: Neighbour, bit: int, predecessor_failing: bool) -> bool:
         if n.pinned and not (self.predecessor and self.predecessor.coming & bit):
@@ -109,8 +116,8 @@ class Sources:
         return now - (self._waiting_since or now) > ADRIFT_AFTER
 
 
-def _patience(predecessor: Neighbour | None) -> float:
-    return ADRIFT_AFTER if predecessor and predecessor.coming else SMALL_BLOB_PATIENCE
+def _is_spare(n: Neighbour) -> bool:
+    return not (n.load or n.aside)
 
 
 def _has_room(n: Neighbour) -> bool:
