@@ -169,7 +169,10 @@ class Budget:
             self.pause(now, call.retry_after)
         elif call.answered and call.answered == self._probe:
             self._strikes, self._probe = 0, ""
-            self._tokens, self._filled = 1, now  # the backlog leaves at the rate, not in a burst
+            self._tokens, self._filled = (
+                min(self._tokens, 1),
+                now,
+            )  # the backlog leaves at the rate, not in a burst
         for id in call.released:
             self.permits.pop(id, None)
             self.waiting.remove(id)

@@ -74,7 +74,7 @@ class Mirror:
         if self.open_requests > MAX_OPEN_REQUESTS:
             return _error(503, "UNAVAILABLE", f"more than {MAX_OPEN_REQUESTS} requests are open")
         if request.path in ("/v2", "/v2/"):
-            if self._trusted and "Authorization" not in request.headers:
+            if self._trusted and not request.headers.get("Authorization"):
                 return _challenge(request, tokens.SERVICE, "fetch a token first")
             return web.json_response({})
         if not match or (match["kind"] == "tags" and match["target"] != "list"):

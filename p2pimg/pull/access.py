@@ -109,7 +109,7 @@ class Gate:
     async def admit(self, access: Access, key: str, probe: Probe) -> tuple[Descriptor, Access]:
         """The item, and the access with the logins that failed taken off its front."""
         errors: list[Error] = []
-        logins = list(access.logins)
+        logins = self._in_order(access)
         while logins:
             rest = replace(access, logins=tuple(logins))
             login = logins.pop(0)
@@ -128,6 +128,16 @@ class Gate:
                 return descriptor_of(fact), access
         # A login that the registry let in knows best whether the item exists.
         raise next((error for error in errors if isinstance(error, NotFound)), errors[0])
+
+    def _in_order(self, access: Access) -> list[Login]:
+        """A login that was just refused goes last if another works, or each blob would try it anew."""
+        verdicts = {}
+        for login in access.logins if len(access.logins) > 1 else ():
+            grant = self._knowledge.get(grant_key(access.repository, self.fingerprint(login)))
+            if grant and grant.age <= self._policy.auth_ttl:
+                verdicts[login] = bool(grant.value)
+        one_works = any(verdicts.values())
+        return sorted(access.logins, key=lambda login: one_works and not verdicts.get(login, True))
 
     async def _admit(self, access: Access, key: str, probe: Probe, *, hurried: bool) -> Fact:
         repository, login = access.repository, access.logins[0]

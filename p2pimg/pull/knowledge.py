@@ -57,6 +57,7 @@ class _Flight:
     def __init__(self) -> None:
         self.began = time.monotonic()
         self.briefed = False  # this node knows what the coordinator does
+        self.clients = 0  # those who got a stale answer have left
 
 
 class Knowledge:
@@ -116,12 +117,20 @@ class Knowledge:
         refusal, until = self._refusals.get(question.refusal_key, (None, 0))
         if refusal and time.monotonic() < until:
             raise _refusal_error(refusal)
-        flight, repository = self._flight(question), question.repository
-        task, has_alternative = flight.task, question.has_alternative
+        flight = self._flight(question)
+        flight.clients += 1
+        try:
+            return await self._await_answer(question, flight)
+        finally:
+            flight.clients -= 1
+
+    async def _await_answer(self, question: Question, flight: _Flight) -> Fact:
+        task, repository, has_alternative = flight.task, question.repository, question.has_alternative
         in_outage = time.monotonic() < self._outages.get(repository, 0)
         if in_outage:
             await asyncio.wait([task], timeout=flight.began + _OUTAGE_PATIENCE - time.monotonic())
-        if not (in_outage and flight.briefed):  # our own copy may have been revoked or replaced
+        # Until the coordinator has answered, our own copy may have been revoked or replaced.
+        if not in_outage or (self.get(question.key) and not flight.briefed):
             await asyncio.wait([task], timeout=flight.began + PATIENCE - time.monotonic())
         while not task.done() or isinstance(task.exception(), Unavailable):
             fact = self.get(question.key)
@@ -169,7 +178,7 @@ class Knowledge:
         work = [self._parts.tasks.spawn(self._ask(question, flight))]
         try:
             await asyncio.wait(work, timeout=max_wait)
-            if not work[0].done():
+            if flight.clients and not work[0].done():
                 leaving = self._parts.tasks.spawn(self._parts.permits.let_go(registry))
                 await asyncio.wait(
                     [*work, leaving], timeout=LET_GO_WITHIN, return_when=asyncio.FIRST_COMPLETED
@@ -177,17 +186,19 @@ class Knowledge:
                 leaving.cancel()
             if work[0].done():
                 return work[0].result()
-            self._parts.traffic.events["let_go"] += 1
+            self._parts.traffic.events["let_go"] += flight.clients
             raise Unavailable(f"{registry} has not answered within --max-wait ({max_wait:g} s)")
         finally:
             work[0].cancel()
 
     async def _ask(self, question: Question, flight: _Flight) -> Fact:
+        failure: Unavailable | None = None
         for turn in itertools.count():
             own = self.get(question.key)
-            call = self._lookup(
-                question, has_stale=bool(own and own.value and question.will_do(own)), wait=turn > 0
-            )
+            has_stale = bool(own and own.value and question.will_do(own))
+            if failure and has_stale:
+                break
+            call = self._lookup(question, has_stale=has_stale, wait=turn > 0, stand=not failure)
             finding = await self._coordinators.ask(question.key, call, LOOKUP_POLL + 15)
             if finding.fact and question.keep:
                 self.learn(finding.fact)
@@ -199,11 +210,14 @@ class Knowledge:
             if finding.refusal:
                 self._remember_refusal(finding.refusal)
                 raise _refusal_error(finding.refusal)
-            if finding.elected:
-                return await self._check(question)
-            if finding.failing:
+            if finding.failing or failure:
                 break
-        raise Unavailable(f"{question.repository.registry} is not answering")
+            if finding.elected:
+                try:
+                    return await self._check(question)
+                except Unavailable as error:
+                    failure = error  # the node that is elected next may be able to reach the registry
+        raise failure or Unavailable(f"{question.repository.registry} is not answering")
 
     def _lookup(self, question: Question, **how: bool) -> Lookup:
         return Lookup(question.key, question.max_age, question.refusal_key, self._refusal_ttl, **how)

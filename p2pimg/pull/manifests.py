@@ -14,6 +14,7 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Denied, Error, NotFound, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import MAX_MANIFEST_BYTES, Descriptor, Manifest
+from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, item_fact, manifest_key, tag_key
 from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.pull.origin import Origin
@@ -42,6 +43,8 @@ class Manifests:
         async def probe(login: Login) -> tuple[Descriptor, float]:
             answer = await self._origin.ask("head_manifest", repository, target, login)
             digest = answer.descriptor.digest
+            if not answer.manifest and not await self._head_is_proof(repository, digest):
+                answer = await self._origin.ask("get_manifest", repository, digest, login)
             if answer.manifest:
                 await self.keep(digest, answer.manifest.body)
                 key = _body_key(digest)
@@ -53,6 +56,14 @@ class Manifests:
         if isinstance(target, Digest):
             return await self._gate.admit(access, manifest_key(repository, target), probe)
         return await self._gate.admit(access, tag_key(repository, target), probe)
+
+    async def _head_is_proof(self, repository: Repository, digest: Digest) -> bool:
+        """A tenant's own registry could claim any digest, and so get another's manifest from the cache."""
+        if self._parts.rules.is_reputable(repository.registry):
+            return True
+        key = manifest_key(repository, digest)
+        sent_before = self._knowledge.get(key) or await self._knowledge.peek(key)
+        return bool(sent_before and sent_before.value)
 
     async def get(self, access: Access, target: Digest | str) -> Manifest:
         descriptor, access = await self.resolve(access, target)

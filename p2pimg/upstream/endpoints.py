@@ -83,6 +83,10 @@ class UpstreamRules:
         """Raise Forbidden unless this node may use `registry`. Names are checked again once resolved."""
         self.endpoints(registry)
 
+    def is_reputable(self, registry: str) -> bool:
+        """False for a registry that only a client chose, and which that client may run."""
+        return bool(self.allow) or registry in self._named or registry == DOCKER_HUB
+
     def endpoints(self, registry: str) -> Sequence[Endpoint]:
         if named := self._named.get(registry):
             return named
