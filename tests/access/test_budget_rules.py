@@ -1,0 +1,211 @@
+"""The budget's rules, through arbitrary orders of events and with a clock that the test moves."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from p2pimg.cluster import budget as rules
+from p2pimg.cluster.budget import Acquire, Budget, Limits, Report
+from p2pimg.cluster.claims import BULK, METADATA, SMALL, SPARE, Claim
+
+
+class World:
+    """Nodes that keep their side of the protocol, and a check of every grant."""
+
+    def __init__(self, limits):
+        self.limits, self.now, self.budget = limits, 0.0, Budget(limits, 0, random.Random(0))
+        self.waiting, self.open, self.idle = {}, {}, set()  # claims by id; those with a connection
+        self.grants, self.paused_until, self.count = [], 0, 0
+
+    def ask(self, node="n", repository="r", urgency=METADATA, size=0, wait=True):
+        self.count += 1
+        claim = self.waiting[str(self.count)] = Claim(str(self.count), node, repository, urgency, size)
+        assert self.budget.ask(self.now, Acquire("registry", claim, wait=wait))
+        return claim.id
+
+    def reuse(self, id, urgency):
+        old = self.open[id]
+        self.idle.discard(id)
+        self.waiting[id] = Claim(id, old.node, old.repository, urgency)
+        self.budget.ask(self.now, Acquire("registry", self.waiting[id], reuse=True))
+
+    def park(self, id):
+        self.report(answered=id)
+        self.idle.add(id)
+        self.budget.park(self.now, self.open[id])
+
+    def close(self, id):
+        self.open.pop(id, None)
+        self.waiting.pop(id, None)
+        self.idle.discard(id)
+        self.report(released=[id])
+
+    def throttle(self, seconds):
+        self.paused_until = max(self.paused_until, self.now + (seconds or 0))
+        self.report(throttled=True, retry_after=seconds)
+
+    def report(self, **fields):
+        self.budget.report(self.now, Report("registry", **fields))
+
+    def step(self, seconds=0.0):
+        self.now += seconds
+        self.report(held=list(self.open.values()))
+        for id, turn in self.budget.decide(self.now).items():
+            claim = self.waiting.pop(id)
+            if turn.granted:
+                assert self.now >= self.paused_until
+                self.open[id] = claim
+                self.grants.append((self.now, claim))
+            else:
+                self.close(id)
+        assert len(self.open) <= self.limits.connections
+        assert (
+            max(Counter(c.node for c in self.open.values()).values(), default=0)
+            <= self.limits.node_connections
+        )
+
+    def recalled(self):
+        return self.budget.standing(self.now).recalled
+
+    def finish_requests(self):
+        """Connections stay open and idle until they are recalled."""
+        for id in [id for id in self.open if id not in self.waiting]:
+            self.close(id) if id in self.recalled() else self.park(id)
+
+
+LIMITS = st.builds(Limits, st.integers(1, 6), st.integers(1, 4), st.sampled_from([0.5, 3, 1000]))
+PICK = st.integers(0, 50)
+URGENCY = st.sampled_from([METADATA, SMALL, BULK])
+ASK = st.tuples(
+    st.just("ask"), st.sampled_from("abc"), st.sampled_from("xyz"), URGENCY, st.integers(0, 1 << 30)
+)
+EVENTS = st.one_of(
+    ASK,
+    ASK,
+    st.tuples(
+        st.just("ask"), st.sampled_from("abc"), st.just("x"), st.just(SPARE), st.just(0), st.just(False)
+    ),
+    st.tuples(st.just("reuse"), PICK, URGENCY),
+    st.tuples(st.sampled_from(["park", "close", "cancel"]), PICK),
+    st.tuples(st.just("throttle"), st.sampled_from([None, 1, 7])),
+    st.tuples(st.just("step"), st.sampled_from([0, 0.1, 1, 3.5])),
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(LIMITS, st.lists(EVENTS, min_size=15, max_size=60))
+def test_it_is_never_over_budget_and_every_waiter_is_answered(limits, events):
+    world = World(limits)
+    for name, *args in events:
+        if name in ("ask", "throttle", "step"):
+            getattr(world, name)(*args)
+        elif ids := world.waiting if name == "cancel" else world.open.keys() - world.waiting.keys():
+            getattr(world, "close" if name == "cancel" else name)(sorted(ids)[args[0] % len(ids)], *args[1:])
+        world.step()
+    for _ in range(40 + 3 * len(world.waiting)):
+        if world.waiting:
+            world.finish_requests()
+            world.step(2)
+    assert not world.waiting
+    times = [at for at, _ in world.grants]
+    for first, at in enumerate(times):
+        for last in range(first, len(times)):
+            assert last - first + 1 <= max(1, limits.rate) + (times[last] - at) * limits.rate + 1e-6
+
+
+def test_one_probe_ends_a_pause():
+    world = World(Limits(8, 8, 100))
+    world.throttle(6)
+    probe, *_ = (world.ask() for _ in range(5))
+    world.step(5.9)
+    assert not world.open
+    world.step(0.2)
+    world.step(3)
+    assert list(world.open) == [probe]
+    world.report(answered=probe)
+    world.step(0.1)
+    assert len(world.open) == 5
+
+
+def test_a_request_that_is_always_refused_is_not_every_probe():
+    world = World(Limits(8, 8, 100))
+    world.throttle(1)
+    layer = world.ask(urgency=BULK)
+    world.step(0.1)
+    world.ask(urgency=METADATA)
+    world.step(1)
+    assert list(world.open) == [layer]
+
+
+@pytest.mark.parametrize(("asked", "longest"), [(None, 60), (10**9, rules.MAX_PAUSE)])
+def test_pauses_are_bounded(asked, longest):
+    budget, now = Budget(Limits(1, 1, 1), 0, random.Random(0)), 0
+    for _ in range(12):
+        budget.pause(now, asked)
+        now += (paused := budget.standing(now).paused_for) + 0.01
+    assert longest / 2 <= paused <= longest + 0.01
+
+
+def test_a_dead_holders_permit_lapses_and_a_live_one_is_adopted():
+    world = World(Limits(1, 1, 100))
+    world.budget.report(0, Report("registry", [Claim("earlier", "m", "r", BULK)]))
+    id = world.ask()
+    world.step(rules.PERMIT_TTL - 0.1)
+    assert not world.open
+    world.step(0.2)
+    assert list(world.open) == [id]
+
+
+def test_a_stream_of_urgent_claims_does_not_starve_a_large_layer():
+    world = World(Limits(1, 1, 100))
+    layer = world.ask(urgency=BULK, size=1 << 30)
+    for _ in range(rules.OLDEST_EVERY):
+        world.now += 0.1
+        world.ask()
+        world.ask()
+        for id in list(world.open):
+            world.close(id)
+        world.step()
+    assert list(world.open) == [layer]
+
+
+def test_a_repository_that_holds_everything_gives_one_connection_to_another():
+    world = World(Limits(5, 8, 100))
+    for _ in range(200):
+        world.ask(repository="sweep", urgency=BULK, size=1 << 30)
+    world.step()
+    assert len(world.open) == 4  # one is kept for small requests
+    other = world.ask(repository="other", urgency=BULK, size=1 << 30)
+    for _ in range(11):
+        assert not world.recalled()
+        world.step(1)
+    [recalled] = world.recalled()
+    world.close(recalled)
+    world.step()
+    assert other in world.open
+
+
+def test_clients_leave_at_a_steady_rate_and_within_a_bound():
+    budget = Budget(Limits(1, 1, 1), 0, random.Random(0))
+    delays = [budget.let_go(100) for _ in range(1000)]
+    assert delays[:3] == [0, 0.5, 1]
+    assert max(delays) <= rules.LET_GO_WITHIN
+    assert max(Counter(map(int, delays)).values()) < 50
+
+
+@pytest.mark.parametrize("urgency", [METADATA, SMALL, BULK])
+def test_a_decision_looks_at_few_claims_however_many_wait(monkeypatch, urgency):
+    world = World(Limits(16, 8, 1000))
+    for index in range(10_000):
+        world.ask(f"node{index % 1000}", f"app{index % 200}", urgency)
+    world.step()
+    looks, fits = [], Budget._fits
+    monkeypatch.setattr(Budget, "_fits", lambda *args: looks.append(1) or fits(*args))
+    for _ in range(20):
+        world.close(next(iter(world.open)))
+        world.step(0.01)
+    assert len(world.open) >= 15
+    assert len(looks) <= 20 * 150
