@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import os
 import secrets
 import ssl
 import time
@@ -274,4 +275,6 @@ def _explain(error: BaseException) -> str:
         return "it closed the connection; it may not accept this cluster key"
     if isinstance(error, TimeoutError):
         return "it does not answer"
+    if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(error, aiohttp.ClientSSLError):
+        return os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "can't connect"
     return str(error) or type(error).__name__
