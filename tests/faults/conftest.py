@@ -15,5 +15,6 @@ def site(tmp_path):
 def wired(tmp_path, network):
     """The same in namespaces, at 32 Mbit/s."""
     with Site(tmp_path, network, rate=32) as made:
+        made.small_buffers = True
         yield made
         assert not errors_logged(made.daemons)

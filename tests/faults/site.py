@@ -26,6 +26,9 @@ DEADLINE = 100
 class Site:
     """On loopback or, given a network, with a namespace for each daemon and `rate` Mbit/s on every link."""
 
+    small_buffers = False
+    """A reader that waits for a processor can have megabytes in its socket, which a takeover then wastes."""
+
     def __init__(self, folder: Path, network: Network | None = None, rate: float | None = None) -> None:
         self.folder, self.network, self.rate = folder, network, rate
         self.daemons: list[Daemon] = []
@@ -54,6 +57,9 @@ class Site:
         first = len(self.daemons)
         for index in range(first, first + count):
             host: Host = self.network.add(rate=self.rate) if self.network else LOOPBACK
+            if self.network and self.small_buffers:
+                with host.entered():
+                    Path("/proc/sys/net/ipv4/tcp_rmem").write_text("4096 131072 524288")
             if boxed:
                 host = self.stack.enter_context(Box(host, self.folder / f"box{index}"))
             daemon = Daemon(
