@@ -171,3 +171,10 @@ def test_a_running_containerd_is_asked_its_release(tmp_path, network):
     assert "joined by a colon: that works now" in report("config_path", "warning")
     assert "has changed since containerd started" in report("config_path", "warning")
     assert "names the mirror" in report("hosts")
+
+
+@pytest.mark.real
+def test_peers_that_do_not_resolve(tmp_path, network):
+    settings = {"peers": ["absent.test"], "key_file": new_key_file(tmp_path), "options": ["--peer-wait", "0"]}
+    with Box(network.add(), tmp_path / "box") as box, Daemon(tmp_path / "d", host=box, **settings) as daemon:
+        assert "no name in --peers resolves" in doctor(daemon)("peers")
