@@ -1,4 +1,4 @@
-"""Three real daemons, a crowd with its links up, and two waves of pulls: one undisturbed, one with a restart."""
+"""Three real daemons, a crowd with its links up, and two waves of pulls, the second with a restart."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_ROUNDS = 4  # of handing what one flow leaves to the others; a fifth changes nothing that is reported
+_ROUNDS = 4  # of handing what one flow leaves to the others
 _FLOW = ("target", "source", "receiver", "sender", "length", "piece", "begins")
 
 
@@ -17,7 +17,7 @@ class Links:
     def __init__(self, up: list[float], down: list[float], cells: int, step: float) -> None:
         """`up` and `down` are bytes per second, by node."""
         self.held = np.zeros(cells)
-        self.sent = np.zeros(len(up))
+        self.sent, self.received = np.zeros(len(up)), np.zeros(len(up))
         self._up, self._down = np.array(up) * step, np.array(down) * step
         self._flows = np.zeros((len(_FLOW), 0))
         self._moved_at = np.zeros(0)
@@ -61,6 +61,7 @@ class Links:
         moved = self._share_out(ready - self.held[target], sender, receiver)
         np.add.at(self.held, target, moved)
         self.sent += np.bincount(sender, moved, len(self.sent))
+        self.received += np.bincount(receiver, moved, len(self.sent))
         self._moved_at[numbers[moved > 0]] = now
         full = self.held[target] >= length - 0.5
         self.held[target[full]] = length[full]

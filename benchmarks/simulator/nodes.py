@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from p2pimg.cluster.leases import Announce, Join, Leave, Renew
+from p2pimg.cluster.leases import GATHERING, Announce, Join, Leave, Placement, Renew
 from p2pimg.oci.chunks import Layout, indexes
 from p2pimg.oci.digest import Digest
+from p2pimg.pull.chain import Pace
 from p2pimg.pull.exchange import REPAIR_AFTER, REPAIR_PATIENTLY_AFTER
 from p2pimg.pull.neighbour import Mood, Neighbour, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
@@ -47,6 +48,7 @@ class Node:
         self.suspects = Suspects()
         self.first_cell = number * world.cells_per_node
         self.read = 0.0
+        self.pace = Pace(lambda: world.rates[number])
 
     def tell(self, address: str, state: State) -> None:
         self.contacted.add(address)
@@ -75,8 +77,8 @@ class _Stock(Stock):
 
 @dataclass(slots=True)
 class _Download:
-    began: float
-    flows: list[tuple[Neighbour, int]]  # from its source, and perhaps from a second
+    ready: float  # when its source was first seen to hold it all; 0 until then
+    flows: list[tuple[Neighbour, int]]  # from its source, and perhaps from others
 
 
 class Transfers:
@@ -94,10 +96,11 @@ class Transfers:
         elif not source.have & bit:
             return
         self.coming |= bit
-        self.downloads[index] = _Download(self._world.now, [self._open(index, source)])
+        self.downloads[index] = _Download(0, [self._open(index, source)])
 
     def arrived(self, index: int) -> None:
-        self._typical += (self._world.now - self.downloads[index].began - self._typical) / 4
+        now = self._world.now
+        self._typical += (now - (self.downloads[index].ready or now) - self._typical) / 4
         self.end(index)
 
     def end(self, index: int) -> None:
@@ -125,10 +128,15 @@ class Transfers:
                 self._abandon(index)
                 if other := sources.second_source(index, neighbours.values(), desperate=True):
                     self.begin(index, other, repair=True)
-            elif not helped and (source.have & bit or source.busy):
-                overdue = now - download.began > 1 + 3 * self._typical and self.swarming & bit
-                if overdue and (other := sources.second_source(index, neighbours.values(), desperate=False)):
-                    download.flows.append(self._open(index, other))
+            elif (source.have & bit or source.aside) and self.swarming & bit:
+                download.ready = download.ready or now
+                lateness = (now - download.ready) / (2 + 3 * self._typical)
+                if (source.aside and not helped) or lateness > 1:
+                    desperate = lateness > 2 and not self._around.aside
+                    other = sources.second_source(index, neighbours.values(), desperate=desperate)
+                    if other and not other.taking & bit:
+                        download.ready = now
+                        download.flows.append(self._open(index, other))
 
     def _abandon(self, index: int) -> None:
         self.end(index)
@@ -156,7 +164,7 @@ class Share:
         self.node, self.layer, self.world = node, layer, node.world
         self.first_cell = node.first_cell + layer.first_cell
         self.stock = _Stock(layer.layout, self.world)
-        self.around = Neighbourhood(node, node.suspects, layer.digest, self.stock, "")
+        self.around = Neighbourhood(node, node.suspects, layer.digest, self.stock, "", node.pace)
         self.around.swarm = b"same" if layer.layout.count > 1 else b""
         self.transfers = Transfers(self)
         self._joined = 0.0
@@ -193,6 +201,15 @@ class Share:
         self._joined, self.around.needs_coordinator = now, False
         call = Join(self.layer.digest, "", now >= self._shy_until, stalled, self.around.avoided())
         placement = self.world.ask(self.world.leases.join, self.node, call)
+        if placement.early:
+            leases, address = self.world.leases, self.node.address
+            self.world.at(now + GATHERING, lambda: self._place(leases.refresh(address, call, placement)))
+        else:
+            self._place(placement)
+
+    def _place(self, placement: Placement) -> None:
+        now = self.world.now
+        self.world.dirty[self] = None
         self._pullers, self._epoch = placement.pullers, placement.lease
         self.around.meet(placement.neighbours, placement.sources, placement.pullers)
         if placement.lease:
@@ -255,8 +272,9 @@ class Share:
             return
         self._sample = now, node.read, world.links.sent[node.number]
         backlog = (self.stock.scarce & ~self.around.held).bit_count()
-        choked = self._sample[2] - sent < (node.read - read) / 2
-        if choked and backlog > 2 and len(self.around.pullers()) > 1 and self._epoch < 6:
+        pullers = self.around.pullers()
+        choked = self._sample[2] - sent < (node.read - read) / 2 or any(n.shuns for n in pullers)
+        if choked and backlog > 2 and len(pullers) > 1 and self._epoch < 6:
             self.stop_reading()
             world.ask(world.leases.leave, node, Leave(digest, still_pulling=True))
             self._joined, self._shy_until, self.around.orphan_until = now, now + 2, now + 0.5

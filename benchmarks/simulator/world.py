@@ -8,6 +8,7 @@ import hashlib
 import heapq
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from p2pimg.pull.neighbour import State
 
 MB = 1_000_000
 IMAGE = tuple(int(size * MB) for size in (6400, 4700, 3100, 2050, 720, 29.5, 0.4, 0.1))
-"""17 GB: model weights, two layers of GPU libraries, Python wheels, tools, a base system, and small change."""
+"""17 GB: model weights, two layers of GPU libraries, wheels, tools, a base system, two tiny ones."""
 
 _EPOCH = 1000.0  # the rules take a time of 0 for "never"
 _COORDINATORS = 3
@@ -87,7 +88,7 @@ class World:
             self._add(_EPOCH + rng.uniform(0, model.spread))
         for turn, node in enumerate(rng.sample(list(self.nodes.values()), round(model.churn * model.nodes))):
             when = _EPOCH + model.spread + rng.uniform(0, model.alone - model.spread)
-            self._at(when, functools.partial(self._kill, node, silently=turn % 2 == 0))
+            self.at(when, functools.partial(self._kill, node, silently=turn % 2 == 0))
             self._add(when)
         self.registry = self._unfinished = len(self.nodes)
         self.registry_cell = self.registry * self.cells_per_node
@@ -96,6 +97,8 @@ class World:
         up = [rate / 3 if number in self.slow else rate for number, rate in enumerate(down)]
         self.links = Links(up, down, self.registry_cell + 1, model.step)
         self.links.held[self.registry_cell] = ENDLESS
+        self.rates: list[float] = []  # bytes that each node has received in the last second
+        self._received = deque([self.links.received.copy()], maxlen=round(1 / neighbourhood.TICK))
 
     def ask(self, rule: Callable[[float, str, Any], Any], node: Node, call: object) -> Any:
         self.calls += 1
@@ -143,6 +146,8 @@ class World:
                 node.refuse(state, sender)
 
     def _tick(self, number: int) -> None:
+        self.rates = (self.links.received - self._received[0]).tolist()
+        self._received.append(self.links.received.copy())
         for share in list(self._ticking):
             if not share.node.alive or (share.stock.complete and not share.around.members):
                 del self._ticking[share]
@@ -161,7 +166,7 @@ class World:
         for share in list(self.readers):
             share.read(now)
 
-    def _at(self, when: float, act: Callable[[], object]) -> None:
+    def at(self, when: float, act: Callable[[], object]) -> None:
         heapq.heappush(self._agenda, (when, self._rng.getrandbits(62), act))
 
     def _add(self, start: float) -> None:
@@ -169,7 +174,7 @@ class World:
         address = f"10.{self.model.seed % 256}.{number >> 8}.{number & 255}:5051"
         node = self.nodes[address] = Node(self, number, address, start)
         for layer in self.layers:  # the first few are asked for, and the rest are fetched ahead
-            self._at(start + self._rng.uniform(0.01, 0.03), functools.partial(self._begin, node, layer))
+            self.at(start + self._rng.uniform(0.01, 0.03), functools.partial(self._begin, node, layer))
 
     def _begin(self, node: Node, layer: Layer) -> None:
         share = node.shares[layer.digest] = Share(node, layer)
@@ -177,7 +182,7 @@ class World:
         self.dirty[share] = self._ticking[share] = None
 
     def _kill(self, node: Node, *, silently: bool) -> None:
-        """A process that ends resets its connections. A machine that vanishes is known only by its silence."""
+        """A process that ends resets its connections. A machine that vanishes only falls silent."""
         node.alive = False
         self._unfinished -= node.finished is None
         self.links.cut(node.number)
@@ -185,7 +190,7 @@ class World:
             share.stop_reading()
             for index in list(share.transfers.downloads):
                 share.transfers.end(index)
-        self._at(self.now + (4 if silently else 0.02), lambda: self.known_dead.add(node.address))
+        self.at(self.now + (4 if silently else 0.02), lambda: self.known_dead.add(node.address))
 
 
 def _layout(size: int, coarseness: int) -> Layout:

@@ -4,26 +4,35 @@
 2. A node gets the lease only if no holder that it has not already given up on is known.
 3. A renewal for a blob with no live lease is adopted, so a reader outlives its coordinator.
 4. Neighbours come from the node's own zone. A zone with no copy has one gateway, which alone reaches out.
-5. All of it is soft: nodes announce again, and what is not renewed expires.
+5. While a crowd gathers, a node's neighbours are named GATHERING late. Else the first to come would meet
+   one nearer neighbour after another, and fill their hosts' neighbour tables.
+6. All of it is soft: nodes announce again, and what is not renewed expires.
 """
 
 from collections import OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Annotated
 
 import msgspec
 
 from p2pimg.cluster.ranking import Rings
-from p2pimg.cluster.wire import Call
+from p2pimg.cluster.wire import Call, Name
 from p2pimg.oci.digest import Digest
 
 LEASE_TTL = 4.0
 GATEWAY_TTL = 6.0
 MEMBER_TTL = 900.0
+GATHERING = 0.1
+_CROWD = range(17, 1024)  # pullers: fewer are no burden, and more change each other's neighbours little
 MAX_HOLDERS = 64  # per blob and zone, beside those that are pulling; more would only cost memory
 MAX_PULLERS = 16384
+MAX_ZONES = 64  # per blob
 MAX_ENTRIES = 500_000
+MAX_LISTED = 1024  # in one call
+
+_Digests = Annotated[list[Digest], msgspec.Meta(max_length=MAX_LISTED)]
 
 
 class Placement(msgspec.Struct, omit_defaults=True):
@@ -36,19 +45,24 @@ class Placement(msgspec.Struct, omit_defaults=True):
     gateway: bool = False
     pullers: int = 0
 
+    @property
+    def early(self) -> bool:
+        return not self.lease and self.pullers in _CROWD
+
 
 class Join(Call[Placement]):
     digest: Digest
-    zone: str = ""
+    zone: Name = ""
     can_read: bool = True
     stalled: bool = False
-    avoid: list[str] = []  # dead, corrupt or without the blob, as far as the asker can tell
+    # Dead, corrupt or without the blob, as far as the asker can tell:
+    avoid: Annotated[list[Name], msgspec.Meta(max_length=MAX_LISTED)] = []
 
 
 class Renew(Call[bool]):
     digest: Digest
-    epoch: int
-    zone: str = ""
+    epoch: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+    zone: Name = ""
 
 
 class Leave(Call[None]):
@@ -60,10 +74,10 @@ class Leave(Call[None]):
 
 
 class Announce(Call[None]):
-    zone: str = ""
-    held: list[Digest] = []
-    dropped: list[Digest] = []
-    pulling: list[Digest] = []
+    zone: Name = ""
+    held: _Digests = []
+    dropped: _Digests = []
+    pulling: _Digests = []
 
 
 class Sighting(msgspec.Struct):
@@ -79,7 +93,7 @@ class Locate(Call[Sighting]):
 class CountCopies(Call[list[int]]):
     """How many nodes other than the caller hold each."""
 
-    digests: list[Digest]
+    digests: _Digests
 
 
 @dataclass(slots=True)
@@ -129,6 +143,8 @@ class _Blob:
 
     def zone(self, name: str) -> _Zone:
         if name not in self.zones:
+            if len(self.zones) >= MAX_ZONES:
+                del self.zones[next(iter(self.zones))]
             self.zones[name] = _Zone()
         return self.zones[name]
 
@@ -142,9 +158,13 @@ class _Blob:
 class Leases:
     def __init__(self) -> None:
         self._blobs: OrderedDict[Digest, _Blob] = OrderedDict()
+        self._touches = 0  # since the last expiry; each may have added entries
 
     def __len__(self) -> int:
         return len(self._blobs)
+
+    def entries(self) -> int:
+        return sum(blob.entries() for blob in self._blobs.values())
 
     def join(self, now: float, node: str, call: Join) -> Placement:
         blob = self._blob(now, call.digest)
@@ -164,6 +184,12 @@ class Leases:
             placement.sources = local if call.stalled else []
         elif len(blob.zones) > 1 and (reader == node or not reader or blob.reader_zone != call.zone):
             self._reach_out(now, node, blob, zone, stocked, avoid, placement)
+        return placement
+
+    def refresh(self, node: str, call: Join, placement: Placement) -> Placement:
+        """Brings the neighbours of an early placement up to date."""
+        if (blob := self._blobs.get(call.digest)) and (zone := blob.zones.get(call.zone)):
+            placement.neighbours, placement.pullers = zone.near(node, call.avoid), len(zone.pullers)
         return placement
 
     def _reach_out(
@@ -229,7 +255,7 @@ class Leases:
         return [sum(len(z.holders) - (node in z.holders) for z in blob.zones.values()) for blob in blobs]
 
     def expire(self, now: float) -> None:
-        entries = 0
+        entries = self._touches = 0
         for digest, blob in reversed(list(self._blobs.items())):
             for name, zone in list(blob.zones.items()):
                 for group in (zone.holders, zone.pullers):
@@ -244,12 +270,11 @@ class Leases:
                 del self._blobs[digest]
 
     def _blob(self, now: float, digest: Digest) -> _Blob:
+        self._touches += 1
+        if self._touches > MAX_ENTRIES // 4:
+            self.expire(now)
         if digest in self._blobs:
             self._blobs.move_to_end(digest)
         else:
-            if len(self._blobs) >= MAX_ENTRIES // 2:
-                oldest = next((key for key, blob in self._blobs.items() if not blob.live_reader(now)), None)
-                if oldest:
-                    del self._blobs[oldest]
             self._blobs[digest] = _Blob()
         return self._blobs[digest]

@@ -33,7 +33,7 @@ class Coordinator:
         def rule(kind: type[C], apply: Callable[[float, str, C], object]) -> None:
             handlers.add(kind, lambda call, caller: apply(clock(), caller, call))
 
-        rule(leases.Join, self.leases.join)
+        rule(leases.Join, self._join)
         rule(leases.Renew, self.leases.renew)
         rule(leases.Leave, self.leases.leave)
         rule(leases.Announce, self.leases.announce)
@@ -55,6 +55,14 @@ class Coordinator:
                     self._wake(self.facts.expire(now))
                     self._end_polls(now)
                 self.leases.expire(self._clock())
+
+    def _join(self, now: float, caller: str, call: leases.Join) -> object:
+        async def later() -> leases.Placement:
+            await asyncio.sleep(leases.GATHERING)
+            return self.leases.refresh(caller, call, placement)
+
+        placement = self.leases.join(now, caller, call)
+        return later() if placement.early else placement
 
     def _lookup(self, now: float, caller: str, call: Lookup) -> Finding | asyncio.Future[Finding]:
         finding = self.facts.lookup(now, caller, call)

@@ -5,7 +5,7 @@ name. So a later release may add calls and optional fields, but never rename one
 """
 
 import functools
-from typing import Any, Generic, TypeVar, get_args
+from typing import Annotated, Any, Generic, TypeVar, get_args
 
 import msgspec
 
@@ -15,6 +15,9 @@ from p2pimg.oci.digest import Digest
 LINK_PATH = "/v1/link"
 MAX_MESSAGE = 8 << 20  # room for the largest manifest
 MAX_CALLS = 4096  # unanswered, per link
+MAX_FRAMES = 16384  # in one message, which is handled without a pause
+
+Name = Annotated[str, msgspec.Meta(max_length=512)]  # an address, a zone or the like
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -25,9 +28,9 @@ class Call(msgspec.Struct, Generic[R], omit_defaults=True):
 
 
 class Hello(msgspec.Struct):
-    address: str
-    boot: str  # new at each start
-    release: str
+    address: Name
+    boot: Name  # new at each start
+    release: Name
     time: float
     protocol: int = 1
 
@@ -86,6 +89,8 @@ encode = msgspec.msgpack.Encoder(enc_hook=_flatten).encode
 
 @functools.cache
 def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    if kind == list[Frame]:
+        kind = Annotated[kind, msgspec.Meta(max_length=MAX_FRAMES)]
     return msgspec.msgpack.Decoder(kind, dec_hook=_build)
 
 

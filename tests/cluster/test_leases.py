@@ -1,0 +1,122 @@
+"""The lease rules hold through any order of events."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from p2pimg.cluster import leases
+from p2pimg.cluster.leases import LEASE_TTL, Announce, CountCopies, Join, Leases, Leave, Locate, Renew
+from p2pimg.oci.digest import Digest
+
+NODES = [f"10.0.0.{n}:5051" for n in range(1, 6)]
+BLOBS = [Digest.of(b"one"), Digest.of(b"two")]
+BLOB = BLOBS[0]
+SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+
+node, blob = st.sampled_from(NODES), st.sampled_from(BLOBS)
+zone, blobs = st.sampled_from(["", "", "east"]), st.lists(blob, max_size=1)
+joins = st.builds(Join, blob, zone, st.booleans(), st.booleans(), st.lists(node, max_size=3))
+calls = st.one_of(
+    joins,
+    st.builds(Join, blob),
+    st.builds(Renew, blob, st.integers(1, 3), zone),
+    st.builds(Leave, blob, st.booleans()),
+    st.builds(Announce, zone, blobs, blobs, blobs),
+    st.none(),  # the sweep
+)
+pauses = st.sampled_from([0, 0, 0, 0.5, LEASE_TTL - 0.5, LEASE_TTL, leases.MEMBER_TTL + 1])
+histories = st.lists(st.tuples(pauses, node, calls), min_size=10, max_size=40)
+
+
+def play(rules, history):
+    now = 1
+    for pause, caller, call in history:
+        now += pause
+        answer = getattr(rules, type(call).__name__.lower())(now, caller, call) if call else rules.expire(now)
+        yield now, caller, call, answer
+
+
+@SEEDED
+@given(histories)
+def test_no_two_nodes_ever_believe_that_they_hold_one_lease(history):
+    rules, believed = Leases(), {}
+    for now, caller, call, answer in play(rules, history):
+        if (isinstance(call, Join) and answer.lease) or (isinstance(call, Renew) and answer):
+            believed[call.digest, caller] = now + LEASE_TTL
+        for ended in [call.digest] if isinstance(call, Leave) else getattr(call, "held", ()):
+            believed.pop((ended, caller), None)
+        for digest in BLOBS:
+            readers = [who for (which, who), until in believed.items() if which == digest and now < until]
+            assert readers == list(filter(None, [rules.locate(now, "", Locate(digest)).reader]))
+
+
+@SEEDED
+@given(histories)
+def test_a_willing_node_gets_the_lease_exactly_when_nobody_else_can_supply_it(history):
+    rules = Leases()
+    for now, caller, call, answer in play(rules, history):
+        if isinstance(call, Join):
+            seen = rules.locate(now, caller, Locate(call.digest))
+            holders = set(seen.holders) - set(call.avoid)
+            assert answer.stocked == bool(holders)
+            assert bool(answer.lease) == (call.can_read and not holders and seen.reader == caller)
+            assert answer.reader or holders or not call.can_read
+            assert not {caller, *call.avoid} & set(answer.neighbours)
+
+
+@SEEDED
+@given(histories)
+def test_nothing_outlasts_the_silence_of_its_nodes(history):
+    rules = Leases()
+    *_, (now, *_) = play(rules, history)
+    later = now + leases.MEMBER_TTL + 1
+    rules.expire(later)
+    assert len(rules) == 0
+    assert rules.join(later, "new:1", Join(BLOB)).lease
+
+
+def test_a_successor_has_a_higher_epoch_and_the_old_reader_is_told():
+    rules = Leases()
+    first = rules.join(1, NODES[0], Join(BLOB))
+    assert not rules.join(1 + LEASE_TTL - 0.1, NODES[1], Join(BLOB)).lease
+    assert rules.join(1 + LEASE_TTL, NODES[1], Join(BLOB)).lease > first.lease
+    assert not rules.renew(1 + LEASE_TTL, NODES[0], Renew(BLOB, first.lease))
+
+
+def test_a_zone_without_a_copy_has_one_gateway():
+    rules = Leases()
+    rules.announce(1, NODES[0], Announce("west", held=[BLOB]))
+    placements = [rules.join(1, caller, Join(BLOB, "east")) for caller in NODES[1:]]
+    assert [(p.gateway, p.sources) for p in placements] == [(True, [NODES[0]]), *[(False, [])] * 3]
+    assert all(NODES[0] not in placement.neighbours for placement in placements)
+
+
+def test_an_early_placement_names_those_that_came_meanwhile():
+    rules, crowd = Leases(), [f"10.0.1.{n}:5051" for n in range(200)]
+    placements = [rules.join(1, caller, Join(BLOB)) for caller in crowd]
+    assert [placement.early for placement in placements] == [False] * 16 + [True] * 184
+    final = rules.join(1, crowd[20], Join(BLOB)).neighbours
+    assert placements[20].neighbours != final
+    assert rules.refresh(crowd[20], Join(BLOB), placements[20]).neighbours == final
+
+
+@pytest.mark.parametrize("varied", ["blob", "zone", "node"])
+def test_a_flood_leaves_the_tables_bounded_and_live_leases_alone(monkeypatch, varied):
+    for name, bound in {"MAX_ENTRIES": 200, "MAX_PULLERS": 50, "MAX_ZONES": 8}.items():
+        monkeypatch.setattr(leases, name, bound)
+    rules = Leases()
+    assert rules.join(1, NODES[0], Join(BLOB)).lease
+    for turn in range(1000):
+        digest = Digest.of(str(turn).encode()) if varied == "blob" else BLOB
+        call = Announce(str(turn) if varied == "zone" else "", pulling=[digest])
+        rules.announce(1, f"node{turn}:1", call)
+        assert rules.entries() <= 2 * 200
+    assert rules.locate(1, "", Locate(BLOB)).reader == NODES[0]
+
+
+def test_copies_are_counted_without_the_askers_own():
+    rules = Leases()
+    for holder in NODES[:3]:
+        rules.announce(1, holder, Announce(held=[BLOB]))
+    rules.announce(1, NODES[1], Announce(dropped=[BLOB]))
+    assert rules.count_copies(1, NODES[0], CountCopies(BLOBS)) == [1, 0]

@@ -1,0 +1,54 @@
+"""Whatever the checkers do, every call that a coordinator holds is answered."""
+
+import asyncio
+import inspect
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from p2pimg.cluster import service
+from p2pimg.cluster.facts import Checking, Fact, Lookup, Publish
+from p2pimg.cluster.leases import Join
+from p2pimg.cluster.link import Handlers
+from p2pimg.oci.digest import Digest
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_every_waiter_is_answered(monkeypatch, seed):
+    rng, clock, handlers = random.Random(seed), [1.0], Handlers()
+    sleep = asyncio.sleep
+
+    async def hurried(seconds):
+        clock[0] += seconds
+        await sleep(0)
+
+    monkeypatch.setattr(service.asyncio, "sleep", hurried)
+    coordinators = SimpleNamespace(network=SimpleNamespace(handlers=handlers))
+    running = asyncio.create_task(service.Coordinator(coordinators, None, lambda: clock[0]).run())
+    held = []
+    for turn in range(300):
+        key, caller = rng.choice("abc"), f"node{rng.randrange(40)}:1"
+        call = rng.choices(
+            [
+                Lookup(key, 0, wait=True),
+                Join(Digest.of(b"")),
+                Checking(key),
+                Publish([Fact(key, b"value")], ends=key),
+                Publish(ends=key, failed=True),
+            ],
+            (8, 4, 4, 1, 1),
+        )[0]
+        if inspect.isawaitable(answer := handlers.start(call, caller)):
+            held.append(asyncio.ensure_future(answer))
+        if turn % 7 == 0:
+            await sleep(0)
+    waiting = [answer for answer in held if not answer.done()]
+    deadline = clock[0] + service.LOOKUP_POLL + 1
+    while clock[0] < deadline:
+        handlers.start(Checking("a"), "busy:1")  # one checker never finishes
+        await sleep(0)
+    running.cancel()
+    await asyncio.wait([running])
+    assert waiting
+    assert all(answer.done() and answer.result() is not None for answer in held)
