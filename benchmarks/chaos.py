@@ -49,14 +49,17 @@ class Mischief:
         self._site, self._random = site, random.Random(f"faults {seed}")
 
     def run(self, enough: Callable[[], bool]) -> None:
-        """Rounds of every kind in a new order, two at a time, and at least one round."""
+        """Rounds of every kind in a new order, two at a time, and at least one round.
+
+        The first node is never the victim, since a restart would hide its leaks.
+        """
         while not enough() or not self.counts:
             kinds = self._random.sample(self.KINDS, len(self.KINDS))
             whole_round = not self.counts
             for first, second in zip(kinds[::2], [*kinds[1::2], "rot"], strict=True):
                 if enough() and not whole_round:
                     return
-                one, other = self._random.sample(self._site.daemons, 2)
+                one, other = self._random.sample(self._site.daemons[1:], 2)
                 self.counts.update((first, second))
                 with getattr(self, first)(one), getattr(self, second)(other):
                     time.sleep(self._random.uniform(1, 5))
@@ -227,8 +230,8 @@ def main() -> None:
     parser.add_argument("--pulls", type=int, default=1000, help="that must succeed while faults strike")
     parser.add_argument("--seed", type=int, default=1, help="fixes the faults and images, but not the timing")
     given = parser.parse_args()
-    if given.nodes < 2:
-        parser.error("--nodes must be 2 or more")
+    if given.nodes < 3:
+        parser.error("--nodes must be 3 or more")
     with results.scratch("chaos") as folder:
         figures = run(folder, given.nodes, given.pulls, given.seed)
     text = json.dumps(figures, indent=1)

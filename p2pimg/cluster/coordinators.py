@@ -114,14 +114,16 @@ class Coordinators:
     @property
     def waiting_for_peers(self) -> bool:
         """With no coordinator in reach, going alone at once would send every node to the registry."""
-        if not self._is_alone():
+        if not self.alone:
             return False
         self._alone_since = self._alone_since or time.monotonic()
         # A name that does not resolve yet is a cluster starting up. Addresses that refuse are likelier gone.
         patience = self._wait * (0.25 if self.resolved else 1) * (1 + self._jitter / 6)
         return time.monotonic() - self._alone_since < patience
 
-    def _is_alone(self) -> bool:
+    @property
+    def alone(self) -> bool:
+        """No coordinator is in reach, so this node answers its own calls."""
         return self.configured and (self._cut_off or all(map(self.network.is_down, self.members)))
 
     async def _await_company(self) -> None:
@@ -183,7 +185,7 @@ class Coordinators:
         if cut_off != self._cut_off:
             self._cut_off = cut_off
             network.changed()
-        if not self._is_alone():
+        if not self.alone:
             self._alone_since = None
         self._introduced = {
             member: self._introduced[member] for member in probed if member in self._introduced

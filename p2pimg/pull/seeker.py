@@ -115,7 +115,9 @@ class Seeker:
             [*self._around.avoided(), *self._parts.network.own],
         )
         try:
-            placement = self._placement = await coordinators.ask(self._digest, call, 20)
+            if not (placement := await self._ask(call)):
+                return
+            self._placement = placement
         except Unavailable as error:
             log.warning(
                 "the coordinator gives no answer", extra={"digest": self._digest, "error": str(error)}
@@ -141,8 +143,23 @@ class Seeker:
         if first and placement.pullers <= 8:  # the next ranks need only a few, to tell a new owner of them
             coordinators.tell(self._digest, Announce(zone, pulling=[self._digest]), skip_owner=True)
 
+    async def _ask(self, call: Join) -> Placement | None:
+        """None if the neighbours complete the blob first: a silent coordinator must not hold up its end."""
+        stock = self._stock
+        asking = self._share.tasks.spawn(self._parts.coordinators.ask(self._digest, call, 20))
+        asking.add_done_callback(lambda _: stock.bell.ring())
+        try:
+            while not asking.done() and stock.have != stock.layout.all:
+                await stock.bell.wait(1)
+            return asking.result() if asking.done() else None
+        finally:
+            asking.cancel()
+
     async def _nobody_else_has_it(self) -> bool:
         """The owner may be new, or see other members. So ask the next ranks before going to the registry."""
+        flowing = self._around.members and time.monotonic() - self._stock.progressed < 2 * STALLED_AFTER
+        if flowing and self._parts.coordinators.alone:  # a lease from itself says nothing of other readers
+            return False
         unwanted = {*self._around.avoided(), *self._parts.network.own, ""}
         sightings = [s for _, s in await self._parts.coordinators.survey(self._digest, Locate(self._digest))]
         sources = [node for s in sightings for node in (*s.holders, s.reader) if node not in unwanted]

@@ -32,18 +32,23 @@ def _outcome(site: Site, began: float, size: int, pulls, victims=()) -> Outcome:
     return Outcome(time.monotonic() - began, site.sent() / size, resumes, tuple(victims))
 
 
-def takeover(site: Site, nodes: int, size: int, roles: list[str], fault: str, at: float = 1 / 3) -> Outcome:
-    """The fault strikes the reader, the coordinator, its deputy or a neighbour, `at` of the way in."""
+def takeover(
+    site: Site, nodes: int, size: int, roles: list[str], fault: str, *, coordinators: int | None = None
+) -> Outcome:
+    """The fault strikes the reader, the coordinator, its deputy or a neighbour, a third of the way in."""
     image = site.push("app", size)
-    daemons = site.cluster(nodes)
-    coordinator, deputy, *_, neighbour, reader = by_rank(daemons, image.layers[0].digest)
+    daemons = by_rank(site.add(nodes), image.layers[0].digest)
+    for daemon in daemons:
+        daemon.peers = [other.peer_address for other in daemons[:coordinators]]
+    start(daemons, peers=coordinators or nodes)
+    coordinator, deputy, *_, neighbour, reader = daemons
     cast = {"reader": reader, "coordinator": coordinator, "deputy": deputy, "neighbour": neighbour}
     victims = [cast[role] for role in roles]
     began = time.monotonic()
     pulls = site.begin([reader], "app")
     wait_for(lambda: site.registry.counts.requests["blob_get"] > 1, "the layer's GET", interval=0.005)
     pulls |= site.begin([daemon for daemon in daemons if daemon is not reader], "app")
-    site.await_sent(size * at)
+    site.await_sent(size / 3)
     for victim in victims:
         FAULTS[fault](site, victim)
     return _outcome(site, began, size, (pulls[d] for d in daemons if d not in victims), victims)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.faults.scenes import FAULTS, takeover
-from tests.faults.site import finish, total
+from tests.faults.site import Site, finish, total
 from tests.lab.images import MIB
 
 pytestmark = pytest.mark.real
@@ -18,6 +18,15 @@ def test_the_rest_carry_on(wired, fault):
     assert outcome.copies <= 1.3
     if fault == "slowed":  # nobody waited for them
         assert total(outcome.victims, "received_bytes_total") < 2 * 0.9 * SIZE
+
+
+def test_a_pull_outlives_the_only_coordinator(tmp_path, network):
+    """The links are slow, so the nodes give up waiting for it while the layer is still coming."""
+    with Site(tmp_path, network, rate=10) as site:
+        site.small_buffers = True
+        outcome = takeover(site, 4, SIZE, ["coordinator"], "killed", coordinators=1)
+        assert outcome.resumes == 0
+        assert outcome.copies <= 1.3
 
 
 def test_a_partition_costs_one_copy_for_each_side_and_heals(wired, network):
