@@ -213,6 +213,7 @@ class Exchange:
                 await self._blob.write(index, read, chunk)
             await self._blob.note(chunk)
             self._stock.add(chunk, scarce=not source.local)
+            self._log_arrival(index)
         except NoRoom as error:
             self._stock.fail(error)
         except Corrupt:
@@ -233,10 +234,8 @@ class Exchange:
             await self._blob.note(chunk)
             self._parts.traffic.received["swarm"] += chunk.length
             now = time.monotonic()
-            took = now - download.began
             self._typical += (min(now - (download.ready or now), 2 * self._typical + 0.5) - self._typical) / 4
-            details = {"digest": self._blob.digest, "chunk": index, "peer": download.source.address}
-            log.debug("a chunk arrived", extra=details | {"seconds": round(took, 3)})
+            self._log_arrival(index)
             self._stock.add(chunk, scarce=False)
         except NoRoom as error:
             self._stock.fail(error)
@@ -257,6 +256,13 @@ class Exchange:
             self._found_damage(error)
         finally:
             self._checking &= ~(1 << index)
+
+    def _log_arrival(self, index: int) -> None:
+        if log.isEnabledFor(logging.DEBUG) and (download := self._downloads.get(index)):
+            details = {"digest": self._blob.digest, "chunk": index, "peer": download.source.address}
+            log.debug(
+                "a chunk arrived", extra=details | {"seconds": round(time.monotonic() - download.began, 3)}
+            )
 
     def _found_damage(self, error: Corrupt) -> None:
         self._parts.traffic.corrupt["disk"] += not self._stock.failure

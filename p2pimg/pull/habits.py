@@ -16,11 +16,13 @@ from p2pimg.pull.turns import Turns
 
 _MEASURE = 0.5
 _WORTH_TRYING = 5.0  # seconds still to go
+_WORTH_CUTTING = 12 << 20  # the sockets of a GET that is cut short may hold a few MiB
 _SAMPLE_SECONDS = 0.4
 _SAMPLE_SHARE = 1 / 64
 _SMALLEST_SAMPLE = 192 << 10
 _SAMPLE_DEADLINE = 10
-_YES_FOR, _NO_FOR = 600.0, 60.0
+_YES_FOR = 600.0
+_NO_FOR = 5.0  # at first, since other streams may have filled the link; four times longer each time
 _MAX_REGISTRIES = 256
 
 Sampler = Callable[[int], AbstractAsyncContextManager[Inflow]]
@@ -43,16 +45,16 @@ class _Gauge:
 
 class Habits:
     def __init__(self) -> None:
-        self._limited: dict[str, tuple[bool, float]] = {}
+        self._limited: dict[str, tuple[bool, float, float]] = {}  # the verdict, until when, and for how long
         self._trying = False
         self.turns = Turns(4)
 
     async def limit_of(self, registry: str, first: Inflow, remaining: int, sample: Sampler) -> float | None:
         """Bytes per second, if the registry limits `first` to that and enough remains for it to matter."""
         earlier, rate = await _Gauge(first).after(_MEASURE), await _Gauge(first).after(_MEASURE)
-        if not rate or remaining < rate * _WORTH_TRYING:
+        if not rate or remaining < max(rate * _WORTH_TRYING, _WORTH_CUTTING):
             return None
-        limited, until = self._limited.get(registry, (False, 0))
+        limited, until, lasted = self._limited.get(registry, (False, 0, 0))
         if time.monotonic() < until:
             return rate if limited else None
         length = min(max(int(rate * _SAMPLE_SECONDS), _SMALLEST_SAMPLE), int(remaining * _SAMPLE_SHARE))
@@ -67,7 +69,8 @@ class Habits:
             self._trying = False
         if len(self._limited) >= _MAX_REGISTRIES:
             self._limited.clear()
-        self._limited[registry] = limited, time.monotonic() + (_YES_FOR if limited else _NO_FOR)
+        lasts = _YES_FOR if limited else min(max(4 * lasted, _NO_FOR), _YES_FOR)
+        self._limited[registry] = limited, time.monotonic() + lasts, lasts
         return rate if limited else None
 
 

@@ -49,7 +49,7 @@ class Neighbourhood:
         self._pace = pace or Pace()
         self._chain = Chain(network.address, self._pace)
         self._nearest: list[str] = []
-        self._rechoose = self._rearrange = False
+        self._rechoose = self._rearrange = self._is_source = False
         self._large = False
 
     @property
@@ -73,12 +73,13 @@ class Neighbourhood:
 
     def meet(self, neighbours: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
         self._large |= pullers > LARGE_SWARM
-        avoided, sources = self.avoided(), list(sources)
+        avoided, neighbours, sources = self.avoided(), list(neighbours), list(sources)
         for neighbour in self.members.values() if sources else ():
-            neighbour.pinned = False
+            neighbour.pinned &= not (neighbour.local or neighbour.load)
         for address in (*neighbours, *sources):
             if address not in avoided and (added := self._add(address)):
                 added.pinned |= address in sources
+                added.local &= added.heard or address in neighbours  # a source may be in another zone
         self._rechoose = True
 
     def drop(self, neighbour: Neighbour, why: str) -> None:
@@ -141,12 +142,17 @@ class Neighbourhood:
         if self._rechoose or self._rearrange:
             self._rechoose = self._rearrange = False
             # The newest chunk that a node holds shows whether it is a source now.
-            is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
-            needed = self._chain.arrange(now, self.members.values(), is_source=is_source, large=self._large)
+            self._is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
+            needed = self._chain.arrange(
+                now, self.members.values(), is_source=self._is_source, large=self._large
+            )
             for address in (
                 [] if done else [a for a in needed if a not in self.members and a not in self.avoided()]
             ):
                 self._add(address)
+            for tail in [n.tail for n in self.members.values() if n.pinned and not n.local and not done]:
+                if tail not in self.members and tail not in self.avoided() and (added := self._add(tail)):
+                    added.pinned, added.local = True, False
             for n in self.members.values():
                 n.wanted = not done and (n.pinned or n.address in self._nearest or n.address in needed)
             follows = self.members.get(self._chain.follows) or self.members.get(self._chain.before)
@@ -170,11 +176,12 @@ class Neighbourhood:
         self._invitations.decide(now, scarce, members)
         offer = stock.have | live
         for n in members:
-            follows, invites = n is sources.predecessor, n is self._invitations.guest
+            before, invites = n is sources.predecessor, n is self._invitations.guest
+            follows = before and bool(n.taking or not self._is_source)
             # The follower hears first, since it has the most of what this node has read.
             orphan = 0 < self.orphan_until - now < (float("inf") if n.follows else TICK)
             shuns = n.address in chain.shunned
-            eager = n.wanted and (follows or shuns or sources.needy or n.pinned or n is sources.shortcut)
+            eager = n.wanted and (before or shuns or sources.needy or n.pinned or n is sources.shortcut)
             delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
             place = (shuns, chain.aside, n.follows and (chain.before, chain.tail))
             urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay, place)

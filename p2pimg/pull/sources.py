@@ -101,7 +101,7 @@ class Sources:
 
     def _may_take(self, n: Neighbour, bit: int, predecessor_failing: bool) -> bool:
         if n.pinned and not (self.predecessor and self.predecessor.coming & bit):
-            return True
+            return n.local or not n.load  # another zone feeds this one from the end of its chain
         if n.scarce & bit:
             return (n.invites and n.taking.bit_count() < 2) or n in self.passed_by
         return predecessor_failing or (n is self.shortcut and bool(self._lottery & bit))
