@@ -3,7 +3,7 @@
 1. A permit is one connection. Live permits never exceed the limit, in the cluster or on a node.
 2. Every request takes a turn from a token bucket, on a new permit or on one that is reused.
 3. Claims go best first (see `claims`), but every fourth turn goes to the one that has waited longest.
-   Bulk reads leave one connection free, and spare ones leave half.
+   Bulk reads leave one connection free, and spare ones half. While metadata waits, reads leave a quarter.
 4. An idle permit is recalled as soon as someone needs its place. A busy one is recalled only when claims
    of some urgency have stopped moving, and then one at a time.
 5. A 429 or 503 stops all turns until the pause is over. Then one probe goes, and its answer ends the pause.
@@ -112,9 +112,13 @@ class _Load:
         self.bulky_nodes = {n for n, count in bulk.items() if count >= max(1, limits.node_connections - 1)}
         ceilings = {BULK: max(1, limits.connections - 1), SPARE: limits.connections // 2}
         self.closed = {urgency for urgency, ceiling in ceilings.items() if bulk.total() >= ceiling}
+        # A read keeps its place far longer than a HEAD, so even one turn in four would soon take them all.
+        reading = sum(permit.claim.urgency > METADATA for permit in self.busy)
+        if budget.waiting.has(METADATA) and reading >= max(1, limits.connections * 3 // 4):
+            self.closed |= {SMALL, BULK, SPARE}
 
-    def too_much_bulk(self, claim: Claim) -> bool:
-        return claim.urgency >= BULK and (claim.urgency in self.closed or claim.node in self.bulky_nodes)
+    def shut_out(self, claim: Claim) -> bool:
+        return claim.urgency in self.closed or (claim.urgency >= BULK and claim.node in self.bulky_nodes)
 
 
 class Budget:
@@ -248,7 +252,7 @@ class Budget:
 
     def _fits(self, waiter: Waiter, load: _Load) -> bool:
         claim = waiter.claim
-        if load.too_much_bulk(claim):
+        if load.shut_out(claim):
             return False
         if own := self.permits.get(claim.id):
             return not own.recalled and not load.overfull
@@ -277,17 +281,17 @@ class Budget:
         return next((waiter for waiter in reusing if waiter and self._fits(waiter, load)), None)
 
     def _make_way(self, now: float, waiter: Waiter, load: _Load, leaving: list[_Permit]) -> None:
-        claim, bulky = waiter.claim, load.too_much_bulk(waiter.claim)
-        at_home = claim.node in (load.bulky_nodes if bulky else load.full_nodes)
+        claim, shut_out = waiter.claim, load.shut_out(waiter.claim)
+        at_home = claim.node in (load.bulky_nodes if shut_out else load.full_nodes)
 
         def helps(permit: _Permit) -> bool:
-            in_the_way = not bulky or (permit.claim.urgency >= BULK and not permit.idle)
+            in_the_way = not shut_out or (permit.claim.urgency >= BULK and not permit.idle)
             return in_the_way and (not at_home or permit.claim.node == claim.node)
 
         if freed := next(filter(helps, leaving), None):
             leaving.remove(freed)
             return
-        unused = () if bulky else (p for id, p in self.permits.items() if p.idle or id in self.waiting)
+        unused = () if shut_out else (p for id, p in self.permits.items() if p.idle or id in self.waiting)
         victims = [permit for permit in unused if not permit.recalled and helps(permit)]
         stuck_for = now - max(waiter.since, self._moved.get(claim.urgency, waiter.since))
         if not victims and stuck_for > STARVED_AFTER.get(claim.urgency, float("inf")):

@@ -53,6 +53,9 @@ class Waiting:
     def get(self, id: str) -> Waiter | None:
         return self._all.get(id)
 
+    def has(self, urgency: int) -> bool:
+        return bool(self._by_urgency[urgency])
+
     def add(self, waiter: Waiter) -> None:
         claim = waiter.claim
         self._all[claim.id] = self._by_urgency[claim.tier[0]][claim.id] = waiter

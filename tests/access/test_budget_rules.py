@@ -172,6 +172,19 @@ def test_a_stream_of_urgent_claims_does_not_starve_a_large_layer():
     assert list(world.open) == [layer]
 
 
+def test_reads_do_not_take_every_place_from_a_backlog_of_tags():
+    world = World(Limits(4, 8, 1000))
+    for _ in range(20):
+        world.ask(urgency=SMALL)
+    world.now += 0.1
+    tags = {world.ask() for _ in range(50)}
+    for _ in tags:
+        world.step(0.01)
+        for id in tags & world.open.keys():
+            world.close(id)
+    assert not tags & world.waiting.keys()
+
+
 def test_a_repository_that_holds_everything_gives_one_connection_to_another():
     world = World(Limits(5, 8, 100))
     for _ in range(200):
