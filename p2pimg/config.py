@@ -248,9 +248,10 @@ def read_key(path: Path) -> str:
 
 
 def _read_file(path: Path) -> dict[str, tuple[str, list[str]]]:
+    text = read_text(path, "the config file")
     try:
-        table = tomllib.loads(read_text(path, "the config file"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:  # a number of thousands of digits is a plain ValueError
         raise Invalid(f"the config file {path} is not valid TOML: {error}") from None
     given = {}
     for key, value in table.items():

@@ -16,7 +16,7 @@ class Trouble(msgspec.Struct):
 
 class Selection(msgspec.Struct, omit_defaults=True):
     labels: dict[str, str] = {}
-    names: list[str] = []
+    names: tuple[str, ...] = ()
     count: int = 0
     share: float = 0
 

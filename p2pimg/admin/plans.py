@@ -10,6 +10,7 @@ from p2pimg.admin.messages import MAX_IMAGES
 from p2pimg.cluster.facts import Fact
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid, NotFound
+from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.manifest import Descriptor, Manifest, Platform
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.access import Access, blob_key, grant_key, manifest_key, tag_key
@@ -92,6 +93,7 @@ async def make_plan(puller: Puller, access: Access, image: Reference, top: Manif
     repository = image.repository
     keys = [
         key_of(image),
+        grant_key(repository, puller.gate.fingerprint(ANONYMOUS)),
         grant_key(repository, puller.gate.fingerprint(access.logins[0])),
         *(manifest_key(repository, manifest.digest) for manifest in chain),
         *(blob_key(repository, digest) for digest in sizes),

@@ -1,6 +1,6 @@
 """Runs a preheat for the cluster, from the daemon that the command talks to.
 
-This node asks the registry what the image is, and hands each chosen node a plan. If that took a login, this
+This node asks the registry what the image is, and hands each chosen node a plan. If that needs a login, this
 node also reads the layers, and the others take them from the swarm: the login stays here.
 """
 
@@ -28,6 +28,7 @@ ROLE, COORDINATOR = "p2pimg/role", "coordinator"
 _IMAGES_AT_ONCE = 4
 _SILENT_FOR = 10.0  # a node that restarts within this time starts again
 _MAX_PLATFORMS = 32
+_VERDICT_WITHIN = 10.0
 
 
 def matches(node: Node, selection: Selection) -> bool:
@@ -159,6 +160,8 @@ class Preheater:
         )
         top = await puller.manifests.get(access, image.target)
         run.digest, login = top.digest, access.logins[0]
+        if login and await self._is_public(image):  # the login has spared the quota, and is needed no further
+            login = ANONYMOUS
         for_runtime = offered if call.unpack and offered and login == offered else None
         groups: dict[str, _Group] = {}
         platforms = sorted({node.platform for node in nodes})
@@ -182,6 +185,14 @@ class Preheater:
             group.reader = secrets.token_hex(8)
             self._warmer.start(Warm(group.reader, group.call.plan, may_read=True), access)
         run.groups = list(groups.values())
+
+    async def _is_public(self, image: Reference) -> bool:
+        stranger = await self._puller.access(image.repository, ANONYMOUS, trusted=False)
+        try:
+            await asyncio.wait_for(self._puller.manifests.resolve(stranger, image.target), _VERDICT_WITHIN)
+        except (Error, TimeoutError):
+            return False
+        return True
 
     async def _follow(self, group: _Group) -> None:
         planned, plan = time.monotonic(), group.call.plan

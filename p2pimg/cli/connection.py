@@ -59,6 +59,7 @@ class Connection:
         self.settings = config.load({"cluster_key_file": [str(key_file)]} if key_file else {}, check=False)
         self._tls, self.address = _parse_url(url or os.environ.get("P2PIMG_DAEMON", ""), self.settings.listen)
         self.url = f"http{'s' * self._tls}://{self.address}"
+        self.is_private = self._tls or _is_loopback(self.address.host)
 
     @functools.cached_property
     def greeting(self) -> Greeting:

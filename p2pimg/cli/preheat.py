@@ -61,7 +61,7 @@ def preheat(
         raise Invalid("give --count or --share, not both")
     selection = Selection(
         _parsed("--label", options.parse_labels, _split(label)),
-        _split(node),
+        _parsed("--node", options.each(options.parse_name), _split(node)),
         0 if count is None else _parsed("--count", options.parse_count, count),
         0 if share is None else _parsed("--share", _parse_share, share),
     )
@@ -71,6 +71,8 @@ def preheat(
         raise Invalid("--timeout: it must be above 0")
     connection = Connection(daemon, key_file)
     logins = asyncio.run(_logins(_find_config(docker_config), references, given=bool(docker_config)))
+    if logins and not connection.is_private:
+        output.warn(f"a registry login goes to {connection.url} unencrypted; over loopback it would not")
     call = Preheat([str(reference) for reference in references], selection, logins, pin, unpack, seconds)
     with output.Progress(quiet=as_json) as progress:
         for heating in connection.follow(call):

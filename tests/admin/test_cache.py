@@ -2,10 +2,12 @@
 
 import pytest
 
+from p2pimg import config
 from p2pimg.admin.messages import Preheat
 from p2pimg.admin.reports import GetStatus, GetView
 from p2pimg.demo.images import MIB, make_image
 from p2pimg.oci.chunks import Layout
+from p2pimg.oci.errors import Invalid
 from tests.admin.commands import HOST, as_json, connect, holders, listed, received
 from tests.lab.client import PullError
 from tests.lab.daemon import Daemon, cluster
@@ -117,6 +119,12 @@ def test_purge_forgets_a_tag_and_a_miss_everywhere(daemons, upstream):
     upstream.add("moving", "2", new)
     daemons[1].cli("purge", f"{HOST}/moving:2")
     assert daemons[0].pull("moving:2").digest == new.manifest.digest
+
+
+@pytest.mark.parametrize(("wish", "complaint"), [("app:1;gpu", "not a label"), ("App", "not a repository")])
+def test_a_mistake_in_keep_warm_stops_the_start(wish, complaint):
+    with pytest.raises(Invalid, match=f"P2PIMG_KEEP_WARM: .* {complaint}"):
+        config.load({}, {"P2PIMG_KEEP_WARM": wish})
 
 
 def test_keep_warm_follows_a_tag_on_nodes_with_the_labels(upstream, tmp_path):

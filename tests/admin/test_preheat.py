@@ -1,5 +1,6 @@
 """`p2pimg preheat` on six daemons, three of which are coordinators."""
 
+import base64
 import os
 import pty
 import subprocess
@@ -134,6 +135,22 @@ def test_a_login_stays_on_the_first_node_and_clients_still_need_their_own(daemon
     assert received(daemons) == before
     files = [path for daemon in daemons for path in daemon.folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"pass-of-ann" in path.read_bytes()]
+
+
+def test_a_login_for_a_public_image_makes_no_extra_copy(daemons, upstream, tmp_path):
+    upstream.add("open", "1", make_image([50_000], "open"))
+    upstream.users["bob"] = "pass-of-bob"
+    config = docker_config(tmp_path, "bob", "pass-of-bob").read_text()
+    access = ["--daemon", daemons[0].url, "--cluster-key-file", daemons[0].key_file]
+    flags = ["--node", "daemon2", "--docker-config", "/dev/stdin"]
+    before = received(daemons[:1])
+    daemons[0].host.run(
+        sys.executable, "-m", "p2pimg", "preheat", f"{HOST}/open:1", *flags, *access, input=config
+    )
+    assert holders(daemons, f"{HOST}/open:1") == [daemons[2]]
+    assert received(daemons[:1]) == before
+    offered = [seen.headers.get("Authorization", "") for seen in upstream.log if seen.kind == "token"]
+    assert f"Basic {base64.b64encode(b'bob:pass-of-bob').decode()}" in offered
 
 
 def test_a_manifest_that_lists_another_repositorys_layer_opens_nothing(daemons, upstream):
