@@ -98,7 +98,10 @@ def test_the_program_accepts_what_the_chart_gives_it(values):
 def test_values_reach_the_daemon():
     objects = render(EVERYTHING)
     node, coordinator = settings(objects["DaemonSet", ""]), settings(objects["Deployment", "-coordinator"])
-    assert node.keep_warm == ("a:1;x=1;y=2", "b")
+    assert [(str(image), labels) for image, labels in node.keep_warm] == [
+        ("docker.io/library/a:1", {"x": "1", "y": "2"}),
+        ("docker.io/library/b:latest", {}),
+    ]
     assert (node.upload_limit, node.prefetch, node.startup_taint) == (250_000_000, False, "wait")
     assert list(node.upstream) == ["a.test", "c.test"]
     assert node.cluster_key_file == Path("/etc/p2pimg/secret/key")
