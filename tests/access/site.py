@@ -108,4 +108,5 @@ def open_site(
         daemons = stack.enter_context(cluster(nodes, folder, urls, options=options.split(), **more))
         yield Site(daemons, running)
         logs = [daemon.log.read_text() for daemon in daemons if daemon.log.exists()]
-        assert not [line for log in logs for line in log.splitlines() if '"level": "error"' in line]
+        errors = [line for log in logs for line in log.splitlines() if '"level": "error"' in line]
+        assert not errors, errors

@@ -76,6 +76,11 @@ def test_nodes_with_and_without_swarm_tls_share_one_copy(site):
     registry.counts.reset()
     assert {pull.size for pull in registry.pull_all((node, "mixed:1") for node in site.nodes)} == {image.size}
     assert registry.counts.blob_bytes == image.size
+    assert (
+        site.nodes[2].received()["swarm"]
+        == site.nodes[2].metric("p2pimg_sent_bytes_total", destination="swarm")
+        == 0
+    )
 
 
 def test_the_key_is_rotated_under_load_with_no_outage(site):

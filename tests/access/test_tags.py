@@ -1,5 +1,6 @@
 """Tags move within --tag-ttl, and keep working while the registry does not."""
 
+import http.client
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +97,8 @@ def test_a_node_that_missed_a_move_does_not_go_back_during_an_outage(site):
 
 def test_clients_are_let_go_after_max_wait_a_few_at_a_time(site):
     registry = site["patience"]
+    layer = f"begun/blobs/{registry.publish('begun:1', 1000).layers[0].digest}"
+    assert registry.ask(site.nodes[0], layer, method="HEAD").status == 200
     registry.throttle(600, retry_after="600")
     began = time.monotonic()
 
@@ -103,10 +106,14 @@ def test_clients_are_let_go_after_max_wait_a_few_at_a_time(site):
         assert registry.resolve(site.nodes[index % 3], f"app{index}:1", ("ann", "secret")) == 502
         return time.monotonic() - began
 
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(7) as pool:
+        reading = pool.submit(registry.ask, site.nodes[0], layer)
         waits = sorted(pool.map(wait, range(6)))
+        assert isinstance(reading.exception(), http.client.IncompleteRead)  # a clean close, not a reset
+    with site.nodes[0].client(ns=registry.name) as client:
+        assert client.request("GET", f"/v2/{layer}", {"Range": "bytes=0-"}).status == 502
     assert all(waited >= MAX_WAIT + place / LET_GO_RATE for place, waited in enumerate(waits))
-    assert site.total("p2pimg_events_total", event="let_go") == 6  # not once more for each login
+    assert site.total("p2pimg_events_total", event="let_go") == 7  # not once more for each login
 
 
 def test_a_spent_manifest_quota_does_not_stop_other_layers(site):
