@@ -49,7 +49,7 @@ class Model:
     """The share of nodes that vanish during the pull. As many new ones start at the same moments."""
     spread: float = 1
     """Seconds within which the nodes start."""
-    step: float = 0.005
+    step: float = 0.01
     """Seconds. Also the time from deciding to tell a neighbour until it has acted."""
     connect: float = 0.01
     """Seconds from choosing a chunk's source until its first byte can leave."""

@@ -5,6 +5,7 @@ name. So a later release may add calls and optional fields, but never rename one
 """
 
 import functools
+import math
 from typing import Annotated, Any, Generic, TypeVar, get_args
 
 import msgspec
@@ -94,11 +95,21 @@ def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind, dec_hook=_build)
 
 
+@functools.cache
+def _float_fields(kind: Any) -> list[str]:
+    is_call = isinstance(kind, type) and issubclass(kind, Call)
+    fields = msgspec.structs.fields(kind) if is_call else ()
+    return [field.name for field in fields if field.type in (float, float | None)]
+
+
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
         value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]  # mypy doubts that types hash
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise errors.Invalid(f"malformed peer message: {error}") from None
+    for name in _float_fields(kind):  # type: ignore[arg-type]  # as above
+        if math.isnan(getattr(value, name) or 0):  # it would pass every comparison, and break timers
+            raise errors.Invalid(f"malformed peer message: {name} is not a number")
     return value
 
 

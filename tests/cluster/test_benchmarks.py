@@ -9,7 +9,7 @@ from benchmarks.coordinator.pull import LAYERS
 from benchmarks.simulator.links import Links
 from benchmarks.simulator.world import MB, Model, simulate
 
-TINY = Model(12, layers=(60 * MB, MB // 2), rate=20 * MB, spread=0.1, step=0.01)
+TINY = Model(12, layers=(60 * MB, MB // 2), rate=20 * MB, spread=0.1)
 
 
 def test_flows_share_an_uplink_and_pass_pieces_on_as_they_arrive():
