@@ -113,6 +113,8 @@ def indexes(bits: int) -> Iterator[int]:
 
 def lowest(bits: int, count: int) -> int:
     """The first `count` chunks of a set."""
+    if bits.bit_count() <= count:
+        return bits
     rest = bits
     for _ in range(count):
         rest &= rest - 1

@@ -5,14 +5,15 @@ The chain follows the first ring, from a source round to its *tail*, whose uplin
 1. A node that receives much more slowly than its predecessor, though that has chunks waiting for it, shuns
    it and follows the one before. If the same happens there, the fault is its own.
 2. A predecessor that is far behind its follower, such as a late joiner, is shunned too.
-3. A node that is shunned or at fault steps aside: it moves behind the tail, where it holds nobody up. In a
-   large swarm that is too far away, and it takes from all its neighbours instead.
+3. A node that is shunned or at fault steps aside: it moves behind the tail, and behind the late ones
+   that are there already, where it holds nobody up. In a large swarm that is too far away, and it takes
+   from all its neighbours instead.
 """
 
 from collections.abc import Callable, Collection
 
 from p2pimg.cluster.ranking import Rings
-from p2pimg.pull.neighbour import Neighbour
+from p2pimg.pull.neighbour import Aside, Neighbour
 
 FAR_BEHIND = 12  # chunks
 VERDICT_TTL = 60.0
@@ -20,6 +21,7 @@ _SECOND_VERDICT_WITHIN = 10.0
 _EVIDENCE = 1.0  # seconds for which the signs must last
 _SETTLE = 2.0  # after a verdict, while rates still show the old predecessor
 _SHARE = 0.55
+_LONGEST_LINE = 32
 
 
 class Pace:
@@ -50,12 +52,13 @@ class Pace:
 
 class Chain:
     def __init__(self, address: str, pace: Pace) -> None:
-        self.aside = False
+        self.aside: int = Aside.NO
         self.before = ""  # the nearest predecessor that has not stepped aside
         self.tail = ""
         self.follows = ""  # who to take from: `before`, or if aside, the end of the chain
-        self.shunned: set[str] = set()
+        self.shunned: dict[str, int] = {}
         self._address, self._pace = address, pace
+        self._line: list[str] = []  # the late nodes behind the tail, as far as this one has walked
         self._trailing: tuple[Neighbour | None, float] = None, 0
 
     def watch(self, now: float, have: int, scarce: int, predecessor: Neighbour | None) -> None:
@@ -73,17 +76,18 @@ class Chain:
         elif now - self._trailing[1] >= _EVIDENCE:
             self._pace.judge(now, heard.address)
         if heard and not waiting and (have & ~scarce & ~heard.have).bit_count() >= FAR_BEHIND:
-            self.shunned.add(heard.address)
+            self.shunned.setdefault(heard.address, Aside.LATE)
 
     def arrange(
         self, now: float, members: Collection[Neighbour], *, is_source: bool, large: bool
     ) -> list[str]:
         """Works out the fields above. Gives the nodes that this one needs as neighbours for them."""
         local = {n.address: n for n in members if n.local}
-        self.shunned = {
-            a for a in local if a in self.shunned or (a == self.before and self._pace.is_slow(now, a))
-        }
-        self.aside = not is_source and (self._pace.at_fault(now) or any(n.shuns for n in local.values()))
+        self.shunned = {address: why for address, why in self.shunned.items() if address in local}
+        if self.before in local and self._pace.is_slow(now, self.before):
+            self.shunned[self.before] = Aside.SLOW
+        verdicts = [Aside.SLOW * self._pace.at_fault(now), *(n.shuns for n in local.values())]
+        self.aside = Aside.NO if is_source else max(verdicts)
         rings, needed = Rings(local), []
         while (passed := local.get(rings.predecessor(self._address, 0))) and (
             passed.aside or passed.address in self.shunned
@@ -98,5 +102,22 @@ class Chain:
         if self.aside and large:
             self.follows = ""
         elif self.aside and self.tail not in ("", self._address):
-            self.follows = self.tail
+            end = local.get(self._line[-1] if self._line else self.tail)
+            if self._line and not end:
+                self._line.clear()
+            elif (
+                end
+                and end.redirect not in ("", self._address, *self._line)
+                and len(self._line) < _LONGEST_LINE
+            ):
+                self._line.append(end.redirect)
+            self.follows = self._line[-1] if self._line else self.tail
         return [address for address in (*needed, self.before, self.follows) if address]
+
+
+def redirect_for(neighbour: Neighbour, members: Collection[Neighbour]) -> str:
+    """One uplink feeds one follower. Later ones are sent on to the first, unless that one is slow."""
+    if not (neighbour.aside and neighbour.follows):
+        return ""
+    first = next((n for n in members if n.aside == Aside.LATE and n.follows and not n.complete), neighbour)
+    return "" if first is neighbour else first.address

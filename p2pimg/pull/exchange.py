@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from p2pimg.oci.address import Address
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.errors import Corrupt, Error, NotFound
-from p2pimg.pull.neighbour import Neighbour
+from p2pimg.pull.neighbour import Aside, Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
 from p2pimg.pull.sources import BACKLOG
@@ -79,6 +79,7 @@ class Exchange:
             if download.work or not swarm:
                 continue
             gone = neighbours.get(source.address) is not source or not source.offer & bit
+            shunned = source.aside == Aside.SLOW and source is not sources.predecessor
             ours = (source.have & bit and now - swarm.last_progress > 1) or source.silent > 6
             if gone and not download.helpers:
                 self._end(index, keep_torrent=False)
@@ -90,10 +91,10 @@ class Exchange:
                     source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
                     self._http_only |= bit
                     self._begin(now, index, other)
-            elif source.have & bit or source.aside:
+            elif any(n.have & bit and (n is source or not n.load) for n in neighbours.values()) or shunned:
                 download.ready = download.ready or now
                 lateness = (now - download.ready) / (2 + 3 * self._typical)
-                if (source.aside and not download.helpers) or lateness > 1:
+                if (shunned and not download.helpers) or lateness > 1:
                     self._add_helper(now, index, download, desperate=lateness > 2 and not self._around.aside)
 
     def _add_helper(self, now: float, index: int, download: _Download, *, desperate: bool) -> None:

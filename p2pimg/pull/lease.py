@@ -16,12 +16,15 @@ from p2pimg.pull.stock import Stock
 _SAMPLE = 0.25
 _SAMPLES = 8
 _RENEW_EVERY = 4  # samples
+_BACKED_UP = 96 << 10  # bytes found waiting at each read
+_WORTH_ANY_WASTE = 256 << 20
 _MAX_EPOCH = 6  # past this, handing over is evidently not helping
 
 
 class _Sample(NamedTuple):
     time: float
     read: int  # of this blob
+    reads: int
     node_rate: float
     node_sent: int
 
@@ -56,7 +59,7 @@ class Lease:
             if not reader.streaming:
                 self._samples.clear()
             sent = traffic.sent["swarm"] + traffic.sent["peer"]
-            self._samples.append(_Sample(time.monotonic(), reader.total, traffic.rate, sent))
+            self._samples.append(_Sample(time.monotonic(), reader.total, reader.reads, traffic.rate, sent))
             if self._around.pullers() and leaving():
                 return "this node is stopping"
             if reason := self._bottleneck(reader):
@@ -73,6 +76,10 @@ class Lease:
         remaining = reader.unread().bit_count() * self._stock.layout.chunk_size
         if not pullers or self._renewal.epoch >= _MAX_EPOCH or remaining < max(2 * rate, 1):
             return None
+        if new.read - old.read > (new.reads - old.reads) * _BACKED_UP and remaining < _WORTH_ANY_WASTE:
+            return (
+                None  # this node is busy, so its sockets are full, and a handover would lose what they hold
+            )
         if node_rate < self.best_rate / 4 or self.best_rate < self._expected / 2:
             return "its download is slow"
         backlog = (self._stock.scarce & ~self._around.held).bit_count()

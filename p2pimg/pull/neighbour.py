@@ -17,6 +17,12 @@ class Mood(IntEnum):
     VOID = 4  # the registry's bytes were wrong: drop them
 
 
+class Aside(IntEnum):
+    NO = 0
+    LATE = 1
+    SLOW = 2
+
+
 class State(Call[None], array_like=True):
     """Sent at once when the receiver is waiting for it, else each second.
 
@@ -42,11 +48,12 @@ class State(Call[None], array_like=True):
     load: int = 0  # chunks that others are waiting for from me; 0 if my uplink is spare
     seal: bytes = b""
     chunks: list[Chunk] = []
-    shuns: bool = False  # you hold me up: step aside
-    aside: bool = False
+    shuns: int = Aside.NO  # you hold me up: step aside
+    aside: int = Aside.NO
     before: str = ""  # my predecessor, to follow if you pass me by
     tail: str = ""
     rate: int = 0  # bytes per second that I am receiving, of all blobs
+    redirect: str = ""  # line up behind this node instead of me
 
 
 def to_bytes(bits: int) -> bytes:
@@ -80,11 +87,12 @@ class Neighbour:
     busy: bool = False
     invites: bool = False
     load: int = 0
-    shuns: bool = False
-    aside: bool = False
+    shuns: int = Aside.NO
+    aside: int = Aside.NO
     before: str = ""
     tail: str = ""
     rate: int = 0
+    redirect: str = ""
     # What this node did:
     taking: int = 0
     listed: int = 0  # entries sent to it

@@ -9,8 +9,8 @@ from p2pimg.cluster.ranking import Rings
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
-from p2pimg.pull.chain import Chain, Pace
-from p2pimg.pull.neighbour import Mood, Neighbour, State, to_bits, to_bytes
+from p2pimg.pull.chain import Chain, Pace, redirect_for
+from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State, to_bits, to_bytes
 from p2pimg.pull.sources import LARGE_SWARM, Invitations, Sources
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
@@ -61,7 +61,7 @@ class Neighbourhood:
 
     @property
     def aside(self) -> bool:
-        return self._chain.aside
+        return bool(self._chain.aside)
 
     def pullers(self) -> list[Neighbour]:
         return [n for n in self.members.values() if n.local and not n.complete]
@@ -180,10 +180,10 @@ class Neighbourhood:
             follows = before and bool(n.taking or not self._is_source)
             # The follower hears first, since it has the most of what this node has read.
             orphan = 0 < self.orphan_until - now < (float("inf") if n.follows else TICK)
-            shuns = n.address in chain.shunned
-            eager = n.wanted and (before or shuns or sources.needy or n.pinned or n is sources.shortcut)
+            shuns, redirect = chain.shunned.get(n.address, Aside.NO), redirect_for(n, members)
+            eager = n.wanted and bool(before or shuns or sources.needy or n.pinned or n is sources.shortcut)
             delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
-            place = (shuns, chain.aside, n.follows and (chain.before, chain.tail))
+            place = (shuns, chain.aside, redirect, n.follows and (chain.before, chain.tail))
             urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay, place)
             waits = n.eager or invites
             news = (offer if n.swarms else stock.have) & ~n.told_offer & ~n.have
@@ -219,6 +219,7 @@ class Neighbourhood:
                 chain.before,
                 chain.tail,
                 int(self._pace.rate()),
+                redirect,
             )
             self._network.tell(n.address, state)
 
@@ -257,9 +258,9 @@ class Neighbourhood:
         n.known, n.have, n.scarce, n.coming, n.live, n.takes = (to_bits(bits) & everything for bits in sets)
         n.follows, n.eager, n.busy, n.invites = state.follows, state.eager, state.busy, state.invites
         n.load, n.rate, n.complete = state.load, state.rate, n.have == everything
-        place = state.shuns, state.aside, state.before, state.tail
-        self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail)
-        n.shuns, n.aside, n.before, n.tail = place
+        place = state.shuns, state.aside, state.before, state.tail, state.redirect
+        self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail, n.redirect)
+        n.shuns, n.aside, n.before, n.tail, n.redirect = place
         self.needs_coordinator |= state.orphan
         self._stock.learn(state.chunks, state.seal)
 

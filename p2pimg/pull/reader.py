@@ -44,7 +44,7 @@ class Reader:
         self._source, self._elsewhere, self._on_answer = source, elsewhere, on_answer
         self._layout = stock.layout
         self._inflows: list[Inflow] = []
-        self._closed_total = 0
+        self._closed_total = self._closed_reads = 0
         self._claimed = 0  # by ranges with an end; the first GET claims only the chunk it is on
         self._held_back: Chunk | None = None
         self._range_length = 0  # in chunks, once reading in parallel
@@ -52,6 +52,10 @@ class Reader:
     @property
     def total(self) -> int:
         return self._closed_total + sum(inflow.total for inflow in self._inflows)
+
+    @property
+    def reads(self) -> int:
+        return self._closed_reads + sum(inflow.reads for inflow in self._inflows)
 
     @property
     def streaming(self) -> bool:
@@ -116,6 +120,7 @@ class Reader:
                 finally:
                     self._inflows.remove(inflow)
                     self._closed_total += inflow.total
+                    self._closed_reads += inflow.reads
         finally:
             self._claimed &= ~mine
 

@@ -4,8 +4,8 @@ When every link is as fast as the next, each node must upload just what it downl
 exactly, with one connection per chunk and no piece sent twice. The other neighbours mend its weaknesses.
 
 1. A node takes each chunk from its predecessor on the first ring, piece by piece as it arrives there.
-2. It turns to the least loaded of the others when its predecessor is silent. When that is merely
-   slow, it takes only from those with an uplink to spare: the rest would pass the delay to their followers.
+2. It turns to the least loaded of the others when its predecessor is silent. When that is merely slow or
+   behind, it takes only from those with an uplink to spare: the rest would pass the delay to their followers.
 3. In a large swarm, one chunk in SHORTCUT may come over the second ring, so depth grows with log(nodes).
 4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
    that one gets ahead of the follower, and tries this now and then in case the follower is slow.
@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Collection, Iterator
 
 from p2pimg.oci.chunks import indexes, lowest
-from p2pimg.pull.neighbour import Neighbour
+from p2pimg.pull.neighbour import Aside, Neighbour
 
 WINDOW = 24  # a node fetches only among the lowest chunks that it lacks
 PER_SOURCE = 16
@@ -68,22 +68,25 @@ class Sources:
             if before and before.busy and self.shortcut
             else 0
         )
+        ahead = [n for n in awake if before and _is_spare(n) and _leads(n, before, have)]
         for index in indexes(unstarted & offered):
             bit = 1 << index
             ready = [n for n in awake if n.offer & bit and _has_room(n)]
-            if before and before in ready:
+            if before and before in ready and (before.have & bit or not any(n in ready for n in ahead)):
                 source: Neighbour | None = before
             else:
                 failing = lost or bool(beyond & bit)
                 others = [
-                    n for n in ready if adrift or self._may_take(n, bit, failing or (slow and _is_spare(n)))
+                    n
+                    for n in ready
+                    if adrift or n in ahead or self._may_take(n, bit, failing or (slow and _is_spare(n)))
                 ]
                 source = min(others, key=_burden, default=None)
             if source:
                 coming |= bit
                 yield index, source
         self.busy = bool(before and (before.offer & known & ~have & ~coming).bit_count() >= BACKLOG)
-        self.needy = self._small or lost or adrift or slow or bool(beyond)
+        self.needy = self._small or lost or adrift or slow or bool(beyond or ahead)
 
     def second_source(
         self, index: int, neighbours: Collection[Neighbour], *, desperate: bool
@@ -117,14 +120,18 @@ class Sources:
 
 
 def _is_spare(n: Neighbour) -> bool:
-    return not (n.load or n.aside)
+    return not n.load and n.aside != Aside.SLOW
+
+
+def _leads(n: Neighbour, predecessor: Neighbour, have: int) -> bool:
+    return n.local and (n.have & ~predecessor.have & ~have).bit_count() >= BEHIND
 
 
 def _has_room(n: Neighbour) -> bool:
     return n.taking.bit_count() < PER_SOURCE and (n.taking & n.have).bit_count() < BACKLOG
 
 
-def _burden(n: Neighbour) -> tuple[bool, bool, int]:
+def _burden(n: Neighbour) -> tuple[bool, int, int]:
     return not n.local, n.aside, 2 * n.taking.bit_count() + n.load
 
 

@@ -72,7 +72,7 @@ class Inflow:
     """Turns a stream into `read(at most)`, counting and pacing its bytes."""
 
     def __init__(self, read: Callable[[], Awaitable[bytes]], traffic: Traffic, source: str) -> None:
-        self.total = 0
+        self.total = self.reads = 0
         self.arrived = time.monotonic()  # when `total` last grew
         self._read, self._traffic, self._source = read, traffic, source
         self._rest = b""
@@ -80,6 +80,7 @@ class Inflow:
     async def read(self, limit: int) -> bytes:
         if not self._rest:
             self._rest = await self._read()
+            self.reads += 1
             self.total, self.arrived = self.total + len(self._rest), time.monotonic()
             self._traffic.received[self._source] += len(self._rest)
             await self._traffic.down.take(len(self._rest))
