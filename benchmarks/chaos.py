@@ -134,6 +134,7 @@ class Load:
         self.outcomes = dict.fromkeys(("succeeded", "failed", "wrong_bytes", "lost_with_their_node"), 0)
         self.failures: list[str] = []
         self.slowest = 0.0
+        self.heap_mib: list[int] = []  # of the first node, at every hundredth success
         self._site, self._mischief, self._random = site, mischief, random.Random(f"pulls {seed}")
         self._begun = 0
         self._lock = threading.Lock()
@@ -162,6 +163,8 @@ class Load:
                     self.failures.append(f"{time.strftime('%X')} {daemon.name} {image}: {error!r}")
             with self._lock:
                 self.outcomes[outcome] += 1
+                if outcome == "succeeded" and self.succeeded % 100 == 0:
+                    self.heap_mib.append(self._site.daemons[0].process.heap_bytes() // MIB)
                 if self._mischief.spells[daemon] == spell:
                     self.slowest = max(self.slowest, time.monotonic() - began)
             time.sleep(0.3)  # or the pulls would all fall between the faults
@@ -216,6 +219,7 @@ def run(folder: Path, nodes: int, pulls: int, seed: int) -> results.Figures:
             "faults": dict(mischief.counts),
             "evictions": sum(daemon.log.read_text().count('"evicting"') for daemon in daemons),
             "slowest_pull_seconds": round(load.slowest, 1),
+            "heap_mib_every_100_pulls": load.heap_mib,
             "after_warm_up": before,
             "at_the_end": after,
             "seconds": round(time.monotonic() - began),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from benchmarks import results
 from tests.faults import scenes
-from tests.faults.site import Site, errors_logged
+from tests.faults.site import Site, errors_logged, start
 from tests.lab.images import MIB
 from tests.lab.network import Network
 
@@ -41,6 +41,23 @@ def _late_name(site: Site) -> results.Figures:
     return _figures(scenes.late_name(site, 16, SIZE // 4, NAME_DELAY))
 
 
+def _dead_entries(site: Site) -> results.Figures:
+    """Thirty small layers, so that many coordinators are needed: first with no dead entry, then with 40."""
+    daemons, seconds, size = site.add(4), [], 0
+    hosts = [site.network.add(), site.network.add()]
+    hosts[0].cut()
+    for dead in ([], [f"{host.address}:{port}" for host in hosts for port in range(6000, 6020)]):
+        size += site.push(f"dead{len(dead)}", *[100_000] * 30).size
+        for daemon in daemons:
+            daemon.kill()
+            daemon.peers += dead
+        start(daemons, peers=len(daemons))
+        pulls = site.pull(daemons, f"dead{len(dead)}")
+        seconds.append(max(pull.seconds for pull in pulls))
+    outcome = scenes.Outcome(seconds[1], site.sent() / size, sum(pull.resumes for pull in pulls))
+    return _figures(outcome, seconds_without=seconds[0])
+
+
 def _figures(outcome: scenes.Outcome, **more: float) -> results.Figures:
     figures = {"seconds": outcome.seconds, "copies": outcome.copies, "resumes": outcome.resumes, **more}
     return {name: round(value, 2) for name, value in figures.items()}
@@ -50,11 +67,11 @@ def _figures(outcome: scenes.Outcome, **more: float) -> results.Figures:
 CASES = {
     "reader-killed": (40, _takeover(["reader"], "killed")),
     "reader-and-two-frozen": (40, _takeover(["reader", "coordinator", "deputy"], "frozen")),
-    "reader-cut-off": (40, _takeover(["reader"], "cut off")),
     "reader-slowed": (40, _takeover(["reader"], "slowed")),
     "two-others-slowed": (40, _takeover(["coordinator", "neighbour"], "slowed")),
     "staggered-joiners": (16, _staggered),
     "late-name": (25, _late_name),
+    "dead-entries": (40, _dead_entries),
 }
 
 

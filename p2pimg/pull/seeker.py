@@ -90,10 +90,10 @@ class Seeker:
         return now - self._stock.progressed > STALLED_AFTER
 
     def _is_willing(self, now: float) -> bool:
-        share = self._share
-        if now < self._shy_until or not share.sources or (share.community.leaving and self._around.pullers()):
+        if now < self._shy_until or not self._share.sources:
             return False
-        return self._is_vacant(now) or not self._is_doubtful(now)
+        stopping = self._share.community.leaving and self._around.pullers()
+        return self._is_vacant(now) or not (stopping or self._is_doubtful(now))
 
     def _is_doubtful(self, now: float) -> bool:
         """A node that could not reach the registry a moment ago lets all others go first."""
@@ -225,7 +225,8 @@ class Seeker:
             answered,
         )
         reading = share.tasks.spawn(reader.run())
-        keeping = share.tasks.spawn(lease.keep(reader, lambda: share.community.leaving))
+        last_resort = share.community.leaving  # the others are stopping too, so a handover would find nobody
+        keeping = share.tasks.spawn(lease.keep(reader, lambda: share.community.leaving and not last_resort))
         try:
             await asyncio.wait((reading, keeping), return_when=asyncio.FIRST_COMPLETED)
             if reading.done():

@@ -51,7 +51,7 @@ def test_with_no_coordinator_a_node_waits_a_while_goes_alone_and_rejoins(site):
     assert site.registry.counts.blob_bytes == together.size
 
 
-def test_each_outage_of_the_coordinator_is_waited_out(site):
+def test_a_restart_of_the_only_coordinator_is_waited_out(site):
     coordinator, *others = site.add(3, "--peer-wait", "400")
     for daemon in site.daemons:
         daemon.peers = [coordinator.peer_address]
