@@ -6,7 +6,8 @@
 4. Neighbours come from the node's own zone. A zone with no copy has one gateway, which alone reaches out.
 5. While a crowd gathers, a node's neighbours are named GATHERING late. Else the first to come would meet
    one nearer neighbour after another, and fill their hosts' neighbour tables.
-6. All of it is soft: nodes announce again, and what is not renewed expires.
+6. A stalled node is told of holders. In a large zone they take turns, or all would rush to the same two.
+7. All of it is soft: nodes announce again, and what is not renewed expires.
 """
 
 from collections import OrderedDict
@@ -26,6 +27,8 @@ GATEWAY_TTL = 6.0
 MEMBER_TTL = 900.0
 GATHERING = 0.1
 _CROWD = range(17, 1024)  # pullers: fewer are no burden, and more change each other's neighbours little
+_LARGE_ZONE = 64
+_TURN = 4.0
 MAX_HOLDERS = 64  # per blob and zone, beside those that are pulling; more would only cost memory
 MAX_PULLERS = 16384
 MAX_ZONES = 64  # per blob
@@ -103,6 +106,7 @@ class _Zone:
     rings: Rings | None = None  # built when someone first needs neighbours
     gateway: str = ""
     gateway_until: float = 0
+    named: dict[str, float] = field(default_factory=dict)  # holders: until when they have had their turn
 
     def put(self, now: float, node: str, *, holds: bool) -> None:
         if (
@@ -127,6 +131,15 @@ class _Zone:
         if self.rings is None:
             self.rings = Rings([*self.holders, *self.pullers])
         return self.rings.neighbours(node, avoid)
+
+    def rescuers(self, now: float, avoid: set[str]) -> list[str]:
+        # A node that has found a holder dead must be able to try them all, to get the lease.
+        if len(self.holders) + len(self.pullers) <= _LARGE_ZONE or not avoid.isdisjoint(self.holders):
+            return self.some_holders(avoid, 2)
+        self.named = {node: until for node, until in self.named.items() if now < until}
+        chosen = self.some_holders(self.named, 1)
+        self.named.update(dict.fromkeys(chosen, now + _TURN))
+        return chosen
 
     def some_holders(self, unwanted: Container[str], count: int) -> list[str]:
         return list(islice((node for node in reversed(self.holders) if node not in unwanted), count))
@@ -181,7 +194,7 @@ class Leases:
             placement.lease, placement.rate, reader = blob.epoch, blob.rate, node
         placement.reader, placement.stocked = reader, stocked is not None
         if local:
-            placement.sources = local if call.stalled else []
+            placement.sources = zone.rescuers(now, avoid) if call.stalled else []
         elif len(blob.zones) > 1 and (reader == node or not reader or blob.reader_zone != call.zone):
             self._reach_out(now, node, blob, zone, stocked, avoid, placement)
         return placement

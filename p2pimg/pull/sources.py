@@ -6,13 +6,14 @@ exactly, with one connection per chunk and no piece sent twice. The other neighb
 1. A node takes each chunk from its predecessor on the first ring, piece by piece as it arrives there.
 2. It turns to the least loaded of the others when its predecessor is silent. When that is merely slow or
    behind, it takes only from those with an uplink to spare: the rest would pass the delay to their followers.
-3. In a large swarm, one chunk in SHORTCUT may come over the second ring, so depth grows with log(nodes).
+3. A large swarm's chain would be too long, and too often broken. There a node takes one chunk at a time from
+   every neighbour, picked at random so that neighbours differ. Slow ones are simply asked less often.
 4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
    that one gets ahead of the follower, and tries this now and then in case the follower is slow.
 5. A node that has had nothing for a while takes from anyone.
 """
 
-import zlib
+import random
 from collections.abc import Collection, Iterator
 
 from p2pimg.oci.chunks import indexes, lowest
@@ -22,7 +23,6 @@ WINDOW = 24  # a node fetches only among the lowest chunks that it lacks
 PER_SOURCE = 16
 BACKLOG = 3  # of those, how many the source may already hold in full
 BEHIND = 6  # chunks by which one node must trail another for it to matter
-SHORTCUT = 16
 LARGE_SWARM = 64
 ADRIFT_AFTER = 3.0
 SMALL_BLOB_PATIENCE = 0.3  # it can't be passed on while it arrives, so a long chain would be slow
@@ -39,8 +39,7 @@ class Sources:
         self.busy = False
         self.needy = False
         self._small = count == 1
-        phase = zlib.crc32(address.encode()) % SHORTCUT
-        self._lottery = sum(1 << index for index in range(phase, count, SHORTCUT))
+        self._dice = random.Random(address)
         self._waiting_since: float | None = None
         self._passed_over_since: float | None = None
         self._followed_have, self._followed_moved = 0, 0.0
@@ -57,17 +56,15 @@ class Sources:
             common |= n.offer & ~n.scarce
         unstarted = lowest(known & ~have, WINDOW) & ~coming
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
+        if self.shortcut and not self._small:
+            self.busy, self.needy = False, True
+            yield from self._from_all(unstarted, awake, adrift=adrift)
+            return
         lost = self.predecessor is None or (self.predecessor.heard and not before)
         slow = bool(before and (before.have & ~have).bit_count() >= BEHIND)
         passed_over = self._small and unstarted & common and not (before and before.coming)
         self._passed_over_since = (self._passed_over_since or now) if passed_over else None
         lost = lost or now - (self._passed_over_since or now) > SMALL_BLOB_PATIENCE
-        # What the predecessor will not get to soon. In a small swarm it is quicker to move it aside.
-        beyond = (
-            ~(before.offer | lowest(known & ~before.have, BEHIND))
-            if before and before.busy and self.shortcut
-            else 0
-        )
         ahead = [n for n in awake if before and _is_spare(n) and _leads(n, before, have)]
         for index in indexes(unstarted & offered):
             bit = 1 << index
@@ -75,18 +72,33 @@ class Sources:
             if before and before in ready and (before.have & bit or not any(n in ready for n in ahead)):
                 source: Neighbour | None = before
             else:
-                failing = lost or bool(beyond & bit)
                 others = [
                     n
                     for n in ready
-                    if adrift or n in ahead or self._may_take(n, bit, failing or (slow and _is_spare(n)))
+                    if adrift or n in ahead or self._may_take(n, bit, lost or (slow and _is_spare(n)))
                 ]
                 source = min(others, key=_burden, default=None)
             if source:
                 coming |= bit
                 yield index, source
         self.busy = bool(before and (before.offer & known & ~have & ~coming).bit_count() >= BACKLOG)
-        self.needy = self._small or lost or adrift or slow or bool(beyond or ahead)
+        self.needy = self._small or lost or adrift or slow or bool(ahead)
+
+    def _from_all(
+        self, unstarted: int, awake: list[Neighbour], *, adrift: bool
+    ) -> Iterator[tuple[int, Neighbour]]:
+        for n in awake:
+            # Nobody else has what a source holds, so there must be no pause between its chunks.
+            is_source = n.pinned or (n is self.predecessor and n.scarce)
+            if n.taking and not is_source:
+                continue
+            allowed = unstarted & n.offer
+            if not (is_source or adrift or n.invites or n in self.passed_by):
+                allowed &= ~n.scarce if n.local else 0
+            while allowed and (_has_room(n) if is_source else not n.taking):
+                index = self._dice.choice(list(indexes(allowed)))
+                allowed, unstarted = allowed & ~(1 << index), unstarted & ~(1 << index)
+                yield index, n
 
     def second_source(
         self, index: int, neighbours: Collection[Neighbour], *, desperate: bool
@@ -107,7 +119,7 @@ class Sources:
             return n.local or not n.load  # another zone feeds this one from the end of its chain
         if n.scarce & bit:
             return (n.invites and n.taking.bit_count() < 2) or n in self.passed_by
-        return predecessor_failing or (n is self.shortcut and bool(self._lottery & bit))
+        return predecessor_failing
 
     def _is_adrift(self, now: float, before: Neighbour | None, *, waiting: bool) -> bool:
         if before and before.have != self._followed_have:

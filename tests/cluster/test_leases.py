@@ -100,6 +100,17 @@ def test_an_early_placement_names_those_that_came_meanwhile():
     assert rules.refresh(crowd[20], Join(BLOB), placements[20]).neighbours == final
 
 
+def test_a_stalled_crowd_is_not_sent_to_the_same_holders():
+    rules, crowd = Leases(), [f"10.0.1.{n}:5051" for n in range(200)]
+    for holder in NODES:
+        rules.announce(1, holder, Announce(held=[BLOB]))
+    for caller in crowd:
+        rules.join(1, caller, Join(BLOB))
+    named = [source for caller in crowd for source in rules.join(2, caller, Join(BLOB, stalled=True)).sources]
+    assert sorted(named) == NODES
+    assert rules.join(2, crowd[0], Join(BLOB, stalled=True, avoid=NODES[1:])).sources == NODES[:1]
+
+
 @pytest.mark.parametrize("varied", ["blob", "zone", "node"])
 def test_a_flood_leaves_the_tables_bounded_and_live_leases_alone(monkeypatch, varied):
     for name, bound in {"MAX_ENTRIES": 200, "MAX_PULLERS": 50, "MAX_ZONES": 8}.items():
