@@ -9,7 +9,8 @@ from typing import ParamSpec, TypeVar
 from p2pimg.oci.chunks import Chunk, Layout
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Unavailable
-from p2pimg.store.files import BlobFiles, ChunkWriter, Extent, NoRoom, list_whole_file, open_verified
+from p2pimg.store.files import BlobFiles, ChunkWriter, Extent, NoRoom, open_verified
+from p2pimg.store.loan import Gone, Loan
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,16 +26,20 @@ async def writing(action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
 
 
 class Blob:
-    """Its chunks lie in our folder or, if `borrowed` is set, in one file of containerd's."""
+    """Its chunks lie in our folder or, if it is `borrowed`, in one file of containerd's.
+
+    Each attempt to fill it has a Blob of its own, so a failure that is seen late can't spoil the next.
+    """
 
     def __init__(self, blobs: Path, digest: Digest, size: int) -> None:
         self.blobs, self.digest, self.size = blobs, digest, size
-        self.borrowed: Path | None = None
-        self.was_borrowed = False  # before a restart; only its list is here
+        self.borrowed: Loan | None = None
         self.finished = False
+        self.empty = False  # partial, and no chunk has been noted
+        self.spoilt = False  # it was finished, until damage was found
         self.used = time.time()
+        self.awaited_until = 0.0  # monotonic; it was fetched ahead of a client that has yet to ask
         self.users = 0
-        self._chunks: dict[int, Chunk] | None = None
         self._listing: asyncio.Future[dict[int, Chunk]] | None = None
 
     @property
@@ -51,22 +56,19 @@ class Blob:
 
     async def chunks(self) -> dict[int, Chunk]:
         """A finished blob's list. For a borrowed one, the first call reads the whole file."""
-        if self._chunks is not None:
-            return self._chunks
-        if not self._listing or self._listing.done():
+        if not self._listing:
             self._listing = asyncio.get_running_loop().run_in_executor(None, self._list)
             self._listing.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._chunks = await asyncio.shield(self._listing)
-        return self._chunks
+        return await asyncio.shield(self._listing)
 
     def forget_list(self) -> None:
-        """Lists are kept in memory only while the blob is in use."""
-        self._chunks = self._listing = None
+        """Lists are kept in memory only while the blob is in use, or while one is being made."""
+        if self._listing and self._listing.done():
+            self._listing = None
 
     async def open(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
         """The chunk, once its hash has matched. `sinks` see its bytes on the way. Raises Corrupt."""
-        path, offset = (self.borrowed, chunk.offset) if self.borrowed else (self.folder / str(chunk.index), 0)
-        opening = asyncio.get_running_loop().run_in_executor(None, open_verified, path, offset, chunk, *sinks)
+        opening = asyncio.get_running_loop().run_in_executor(None, self._open, chunk, *sinks)
         try:
             return await asyncio.shield(opening)
         except asyncio.CancelledError:
@@ -74,7 +76,7 @@ class Blob:
             raise
 
     async def check(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> None:
-        (await self.open(chunk, *sinks)).file.close()
+        await asyncio.to_thread(lambda: self._open(chunk, *sinks).file.close())
 
     async def write(
         self, index: int, read: Callable[[int], Awaitable[bytes]], expected: Chunk | None
@@ -106,23 +108,43 @@ class Blob:
             raise Corrupt(f"the bytes given for {self.digest} have another digest")
         return chunks
 
+    async def write_own_copy(self) -> None:
+        """Of a borrowed blob."""
+        chunks = await self.chunks()
+        await writing(self.files.resume)
+        for chunk in chunks.values():
+            extent = await self.open(chunk)
+            with extent.file:
+                await self.write(chunk.index, _reader(extent), chunk)
+        await writing(self.files.write_list, chunks)
+
     async def note(self, chunk: Chunk) -> None:
         """Record a verified chunk, so that a restart resumes after it."""
         await writing(self.files.note, chunk)
+        self.empty = False
+
+    def _open(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
+        return self._read(
+            lambda loan: loan.open(chunk, *sinks),
+            lambda: open_verified(self.folder / str(chunk.index), chunk, *sinks),
+        )
 
     def _list(self) -> dict[int, Chunk]:
-        if chunks := self.files.read_list():
-            return chunks
-        if not self.borrowed:
-            raise Corrupt(f"the chunk list of {self.digest} is damaged")
-        chunks = list_whole_file(self.borrowed, self.digest, self.layout)
-        try:
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            (self.folder / "borrowed").touch()
-            self.files.write_list(chunks)
-        except OSError:
-            pass  # it is only made again next time
-        return chunks
+        return self._read(Loan.chunks, self.files.chunks)
+
+    def _read(self, theirs: Callable[[Loan], T], ours: Callable[[], T]) -> T:
+        if loan := self.borrowed:
+            try:
+                return theirs(loan)
+            except Gone:
+                if self.borrowed:  # else our own copy replaced the loan at that very moment
+                    raise
+        return ours()
+
+
+def _reader(extent: Extent) -> Callable[[int], Awaitable[bytes]]:
+    """`Blob.write` asks for all that is left, which tells the position."""
+    return lambda left: asyncio.to_thread(extent.read, extent.length - left, min(left, _BATCH))
 
 
 def _finish(writer: ChunkWriter, parts: list[bytes], expected: Chunk | None) -> Chunk:

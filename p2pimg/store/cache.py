@@ -1,30 +1,27 @@
 """The blobs that this node holds, within its size limit and above the free-space floor."""
 
 import asyncio
-import logging
-import os
-import re
-import secrets
+import math
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-from p2pimg.oci.chunks import MAX_BLOB, Chunk
+from p2pimg.oci.chunks import Chunk
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt
 from p2pimg.oci.quantity import Space
+from p2pimg.store import inventory
 from p2pimg.store.blob import Blob, writing
+from p2pimg.store.eviction import Evictor
 from p2pimg.store.files import NoRoom
+from p2pimg.store.ledger import Ledger, cost
+from p2pimg.store.loan import Loan
 from p2pimg.store.records import Records
 
-log = logging.getLogger(__name__)
-
-MAX_BLOBS = 100_000
-_FOLDER = re.compile(r"(sha256-[0-9a-f]{64}|sha512-[0-9a-f]{128})-([0-9]{1,13})")
-_TINY = 64 << 10  # manifests and configs: they free nothing, and an image is lost without them
-_ASKED_AT_ONCE = 512
+WATCH_EVERY = 2.0
+_BUSY_WAIT = 60.0
 
 
 async def _none_plentiful(digests: Sequence[Digest]) -> Collection[Digest]:
@@ -36,49 +33,63 @@ class Cache:
         self.root = root
         self.records = Records(root)
         self.blobs: dict[Digest, Blob] = {}
+        self.ledger = Ledger()
         self.limit = self.floor = 0
+        self.capacity = 0  # the limit or, if it is less, what the floor allowed when last looked at
         self.evictions = 0
+        self.damaged_at_start = 0
         # Supplied by the cluster: which of these have enough other copies, and who hears of changes.
         self.plentiful: Callable[[Sequence[Digest]], Awaitable[Collection[Digest]]] = _none_plentiful
         self.on_change: Callable[[Digest, bool], None] = lambda digest, held: None
+        # Supplied by the pull path: whether a blob's one user is only standing by, and will let go if told.
+        self.standing_by: Callable[[Blob], bool] = lambda blob: False
+        self.on_remove: Callable[[Blob], None] = lambda blob: None
+        self.on_damage: Callable[[], None] = lambda: None
         self._limits = limit, floor
         self._pins = self.records.table("pins")
-        self._changing = asyncio.Lock()
+        self._pinned: set[str] | None = None
+        self._evictor = Evictor(self)
+        self._evicting = asyncio.Lock()
+        self._busy: dict[Digest, asyncio.Event] = {}
 
     def load(self) -> None:
-        """Blocks. Reads folder names and times only, so that a large cache opens quickly."""
+        """Blocks."""
         self.records.load()
-        capacity = shutil.disk_usage(self.root).total
-        self.limit, self.floor = (space.of(capacity) for space in self._limits)
-        blobs = self.root / "blobs"
-        for entry in os.scandir(blobs):
-            if entry.name.endswith(".trash"):
-                shutil.rmtree(entry.path, ignore_errors=True)
-            elif (match := _FOLDER.fullmatch(entry.name)) and int(match[2]) <= MAX_BLOB and entry.is_dir():
-                blob = Blob(blobs, Digest(match[1].replace("-", ":")), int(match[2]))
-                blob.used = entry.stat().st_mtime
-                blob.was_borrowed = os.path.exists(f"{entry.path}/borrowed")
-                blob.finished = not blob.was_borrowed and os.path.exists(f"{entry.path}/list")
-                if blob.finished or blob.digest not in self.blobs:
-                    self.blobs[blob.digest] = blob
+        self.limit, self.floor = (space.of(shutil.disk_usage(self.root).total) for space in self._limits)
+        blobs, lost = inventory.take_stock(self.root)
+        self.capacity, self.damaged_at_start = self.limit, lost + self.records.damaged
+        for blob in blobs:
+            self.blobs[blob.digest] = blob
+            self.ledger.add(blob)
 
     def finished(self, digest: Digest) -> Blob | None:
         blob = self.blobs.get(digest)
         return blob if blob and blob.finished else None
 
+    def is_current(self, blob: Blob) -> bool:
+        return self.blobs.get(blob.digest) is blob
+
+    def is_busy(self, digest: Digest) -> bool:
+        return digest in self._busy
+
+    def is_idle(self, blob: Blob) -> bool:
+        unread = not blob.users or (blob.users == 1 and self.standing_by(blob))
+        return unread and self.is_current(blob) and blob.digest not in self._busy
+
     @property
     def used(self) -> int:
-        """Partial blobs count in full: their room is promised."""
-        return sum(blob.size for blob in self.blobs.values() if not (blob.borrowed or blob.was_borrowed))
+        """Bytes of disk, lists and folders included. Partial blobs count in full: their room is promised."""
+        return self.ledger.total
 
     @contextmanager
     def using(self, blob: Blob, *, touch: bool = True) -> Iterator[Blob]:
         """Keeps the blob from eviction."""
-        blob.users += 1
-        if touch and time.time() - blob.used > 1:
-            asyncio.get_running_loop().run_in_executor(None, _touch, blob.folder)
         if touch:
             blob.used = time.time()
+            self.ledger.touch(blob)
+            if blob.finished and not blob.borrowed:
+                asyncio.get_running_loop().run_in_executor(None, inventory.touch, blob.folder, blob.used)
+        blob.users += 1
         try:
             yield blob
         finally:
@@ -86,80 +97,110 @@ class Cache:
             if not blob.users:
                 blob.forget_list()
 
-    async def begin(self, digest: Digest, size: int) -> tuple[Blob, dict[int, Chunk]]:
-        """Make room, and give the partial blob with the chunks it has. Use it before the next await."""
-        async with self._changing:
-            blob = self.blobs.get(digest)
-            if blob and blob.size != size:
-                if blob.finished or blob.users:
-                    raise Corrupt(f"{digest} has {blob.size} bytes, not {size}")
-                await self.remove(blob)
-                blob = None
-            promised = blob is not None and not (blob.borrowed or blob.was_borrowed)
-            blob = blob or Blob(self.root / "blobs", digest, size)
-            with self.using(blob):
-                if not await self._make_room(0 if promised else size) and not promised:
-                    raise NoRoom(f"no room for {size} bytes within --cache-size and --min-free")
-                self.spoil(blob)
-                self.blobs[digest], blob.was_borrowed = blob, False
-        with self.using(blob):
-            return blob, await writing(blob.files.resume)
+    async def begin(self, digest: Digest, size: int) -> tuple[Blob, dict[int, Chunk] | None]:
+        """Make room, and give the blob with the chunks it has, or with None if it has all by now.
+
+        Use it before the next await.
+        """
+        async with self._alone_with(digest):
+            return await self._begin(digest, size)
 
     async def finish(self, blob: Blob, chunks: dict[int, Chunk]) -> None:
         await writing(blob.files.write_list, chunks)
-        blob.finished = True
+        if not self.is_current(blob):
+            raise NoRoom(f"{blob.digest} was removed while it arrived")
+        blob.finished, blob.empty, blob.used = True, False, time.time()
+        self.ledger.partial.discard(blob)
+        self.ledger.touch(blob)
         self.on_change(blob.digest, True)
 
     def spoil(self, blob: Blob) -> None:
         """Some of it is damaged or gone. `begin` finds what is left."""
         was_finished, blob.finished = blob.finished, False
-        if self.blobs.get(blob.digest) is not blob:
-            return  # it has been replaced already
-        if blob.borrowed:
-            del self.blobs[blob.digest]
-        blob.borrowed = None
-        blob.forget_list()
-        if was_finished:
-            self.on_change(blob.digest, False)
+        if self.is_current(blob):
+            if blob in self.ledger:
+                self.ledger.partial.add(blob)
+            else:
+                del self.blobs[blob.digest]
+            if was_finished:
+                blob.spoilt = True
+                self.on_change(blob.digest, False)
 
     async def remove(self, blob: Blob) -> None:
-        if self.blobs.get(blob.digest) is blob:
-            self.spoil(blob)
-            self.blobs.pop(blob.digest, None)
-            await asyncio.to_thread(_delete, blob.folder)
+        if self._drop(blob):
+            with suppress(NoRoom):
+                async with self._alone_with(blob.digest):
+                    successor = self.blobs.get(blob.digest)
+                    if not (successor and successor in self.ledger and successor.size == blob.size):
+                        await asyncio.to_thread(inventory.delete, blob.folder)
 
     async def put(self, digest: Digest, size: int, read: Callable[[int], Awaitable[bytes]]) -> Blob:
         """Store a whole blob from `read(at most)`. Nothing is left behind unless its digest matches."""
-        if blob := self.finished(digest):
+        async with self._alone_with(digest):
+            deadline = time.monotonic() + _BUSY_WAIT
+            while (blob := self.blobs.get(digest)) and blob.users and not blob.finished:
+                if time.monotonic() > deadline:
+                    raise NoRoom(f"{digest} is being fetched at this moment: try again")
+                await asyncio.sleep(0.1)
+            blob, chunks = await self._begin(digest, size)
+            with self.using(blob):
+                try:
+                    if chunks is not None:
+                        await self.finish(blob, await blob.write_all(read))
+                except BaseException:
+                    self._drop(blob)
+                    await asyncio.to_thread(inventory.delete, blob.folder)
+                    raise
             return blob
-        if (blob := self.blobs.get(digest)) and blob.users:
-            raise NoRoom(f"{digest} is being fetched at this moment: try again")
-        blob, _ = await self.begin(digest, size)
-        with self.using(blob):
-            try:
-                await self.finish(blob, await blob.write_all(read))
-            except BaseException:
-                await self.remove(blob)
-                raise
+
+    def borrow(self, digest: Digest, size: int, loan: Loan) -> Blob:
+        """List a file of containerd's, for a digest that has no blob yet. The caller announces it."""
+        blob = self.blobs[digest] = Blob(self.root / "blobs", digest, size)
+        blob.borrowed, blob.finished, blob.used = loan, True, 0
         return blob
 
-    async def adopt(self, blob: Blob, read: Callable[[int], Awaitable[bytes]]) -> None:
-        """Replace a borrowed blob by a copy of our own. The cluster never sees it missing."""
-        with self.using(blob, touch=False):
-            async with self._changing:
-                if not await self._make_room(blob.size):
-                    raise NoRoom(f"no room for {blob.size} bytes")
-            own = Blob(blob.blobs, blob.digest, blob.size)
-            await writing(own.files.resume)
-            await self.finish(own, await own.write_all(read))
-            self.blobs[blob.digest] = own
+    async def give_way(self, blob: Blob, loan: Loan) -> bool:
+        """Replace our copy by containerd's, unless it is being read."""
+        if blob.users or not blob.finished or not self.is_idle(blob) or self.is_pinned(blob.digest):
+            return False
+        async with self._alone_with(blob.digest):
+            blob.borrowed = loan
+            self.ledger.discard(blob)
+            await asyncio.to_thread(inventory.delete, blob.folder)
+        return True
+
+    async def take_back(self, blob: Blob) -> None:
+        """Replace containerd's copy by our own. Readers carry on, and the cluster never sees it missing."""
+        async with self._alone_with(blob.digest):
+            with self.using(blob, touch=False):
+                try:
+                    async with self._evicting:
+                        used_before = math.inf if self.is_pinned(blob.digest) else blob.used
+                        if not await self._evictor.make_room(cost(blob), used_before):
+                            raise NoRoom(f"no room for {blob.size} bytes within --cache-size and --min-free")
+                        self.ledger.add(blob)
+                    await blob.write_own_copy()
+                    if not blob.finished:
+                        raise Corrupt(f"{blob.digest} was dropped while it was copied")
+                except BaseException:
+                    self.ledger.discard(blob)
+                    if not blob.finished:
+                        self.spoil(blob)
+                    await asyncio.to_thread(inventory.delete, blob.folder)
+                    raise
+                blob.borrowed = None
+                self.ledger.partial.discard(blob)
+                self.ledger.file_by_age(blob)
+                await asyncio.to_thread(inventory.touch, blob.folder, blob.used)
 
     def pin(self, name: str, digests: Iterable[Digest]) -> None:
         """Keep these blobs from eviction until `name` is unpinned or pinned to others."""
         self._pins.put(name, " ".join(digests).encode())
+        self._pinned = None
 
     def unpin(self, name: str) -> None:
         self._pins.delete(name)
+        self._pinned = None
 
     def pins(self) -> dict[str, list[str]]:
         return {name: value.decode(errors="replace").split() for name, value in self._pins.items()}
@@ -167,62 +208,70 @@ class Cache:
     def pinned(self) -> set[str]:
         return {digest for digests in self.pins().values() for digest in digests}
 
+    def is_pinned(self, digest: Digest) -> bool:
+        if self._pinned is None:
+            self._pinned = self.pinned()
+        return digest in self._pinned
+
     async def run(self) -> None:
         """Others fill the disk too, so the floor is watched even when nothing is pulled."""
         while True:
-            async with self._changing:
-                with suppress(NoRoom):
-                    await self._make_room(0)
-            await asyncio.sleep(5)
-
-    async def _make_room(self, size: int) -> bool:
-        free = (await writing(shutil.disk_usage, self.root)).free
-        arriving = [blob for blob in self.blobs.values() if blob.users and not blob.finished]
-        if arriving:
-            free -= await asyncio.to_thread(_unwritten, arriving)
-        short = max(self.used + size - self.limit, self.floor + size - free)
-        if short <= 0 and len(self.blobs) < MAX_BLOBS:
-            return True
-        pinned = self.pinned()
-        idle = [
-            b
-            for b in self.blobs.values()
-            if not (b.users or b.borrowed or b.was_borrowed or b.digest in pinned)
-        ]
-        if size and sum(blob.size for blob in idle) < short:
-            return False  # emptying the cache would not help, so keep it
-        idle.sort(key=lambda blob: (blob.size <= _TINY and len(self.blobs) < MAX_BLOBS, blob.used))
-        while idle:
-            batch, idle = idle[:_ASKED_AT_ONCE], idle[_ASKED_AT_ONCE:]
-            plenty = await self.plentiful([b.digest for b in batch if b.finished and b.size > _TINY])
-            for blob in sorted(batch, key=lambda b: b.finished and b.digest not in plenty):
-                if not blob.users:
-                    log.info("evicting", extra={"digest": blob.digest, "size": blob.size})
+            for blob in list(self.ledger.partial):
+                if blob.empty and self.is_idle(blob):
                     await self.remove(blob)
-                    self.evictions += 1
-                    short -= blob.size
-                    if short <= 0:
-                        return True
-        return False
+            async with self._evicting:
+                with suppress(NoRoom):
+                    await self._evictor.trim()
+            await asyncio.sleep(WATCH_EVERY)
 
+    async def _begin(self, digest: Digest, size: int) -> tuple[Blob, dict[int, Chunk] | None]:
+        old = self.blobs.get(digest)
+        if old and old.finished and old.size == size:
+            return old, None
+        if old and old.finished and not old.borrowed:
+            raise Corrupt(f"{digest} has {old.size} bytes, not {size}")
+        if old and old.size != size and self._drop(old):
+            await asyncio.to_thread(inventory.delete, old.folder)
+        blob = Blob(self.root / "blobs", digest, size)
+        async with self._evicting:
+            old = self.blobs.get(digest)
+            with self.using(old or blob):  # what a partial blob has yet to write is counted while it is used
+                if not await self._evictor.make_room(0 if old else cost(blob)):
+                    raise NoRoom(f"no room for {size} bytes within --cache-size and --min-free")
+            if old:
+                self.ledger.discard(old)
+            self.blobs[digest] = blob
+            self.ledger.add(blob)
+        with self.using(blob):
+            blob.empty = not old
+            chunks, damaged = await writing(blob.files.resume)
+            blob.empty = not chunks
+        if damaged and not (old and old.spoilt):
+            self.on_damage()
+        return blob, chunks
 
-def _unwritten(blobs: list[Blob]) -> int:
-    total = 0
-    for blob in blobs:
-        written = 0
-        with suppress(OSError):
-            written = sum(entry.stat().st_blocks * 512 for entry in list(os.scandir(blob.folder)))
-        total += max(0, blob.size - written)
-    return total
+    def _drop(self, blob: Blob) -> bool:
+        """True if it has a folder to delete."""
+        if not self.is_current(blob):
+            return False
+        own = blob in self.ledger
+        self.spoil(blob)
+        self.blobs.pop(blob.digest, None)
+        self.ledger.discard(blob)
+        self.on_remove(blob)
+        return own
 
-
-def _touch(folder: Path) -> None:
-    with suppress(OSError):
-        os.utime(folder)
-
-
-def _delete(folder: Path) -> None:
-    """Renamed first, so that a crash can't leave a list without its chunks."""
-    with suppress(OSError):
-        folder = folder.rename(folder.with_name(f"{secrets.token_hex(8)}.trash"))
-    shutil.rmtree(folder, ignore_errors=True)
+    @asynccontextmanager
+    async def _alone_with(self, digest: Digest) -> AsyncIterator[None]:
+        """A blob's folder is made, filled by `put` or deleted by one task at a time."""
+        try:
+            async with asyncio.timeout(_BUSY_WAIT):
+                while over := self._busy.get(digest):
+                    await over.wait()
+        except TimeoutError:
+            raise NoRoom(f"{digest} is being written at this moment: try again") from None
+        self._busy[digest] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._busy.pop(digest).set()

@@ -1,7 +1,7 @@
 """containerd's content store, read-only: its layers are seeded, and our own copies give way to them.
 
-containerd may delete a file at any time, and always does with `discard_unpacked_layers`. So when our copy
-gives way we keep containerd's file open. If it is then deleted, we can still read it, and take it back.
+containerd may delete a file at any time, and always does with `discard_unpacked_layers`. So a file that has
+replaced ours, or has been served, is kept open. If it is then deleted, we can still read it and copy it.
 """
 
 import asyncio
@@ -9,164 +9,220 @@ import logging
 import os
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
-from p2pimg.oci.chunks import MAX_BLOB, SMALL_BLOB
+from p2pimg.oci.chunks import MAX_BLOB, Layout
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Error, Invalid
+from p2pimg.oci.errors import Corrupt, Error, Invalid
 from p2pimg.store.blob import Blob
-from p2pimg.store.cache import MAX_BLOBS, Cache
+from p2pimg.store.cache import Cache
+from p2pimg.store.eviction import MAX_BLOBS
+from p2pimg.store.files import NoRoom
+from p2pimg.store.ledger import TINY
+from p2pimg.store.loan import Loan
 
 log = logging.getLogger(__name__)
 
-SCAN_EVERY = 2.0
-SETTLE = 6.0  # how long containerd must have had a layer before our copy gives way
+SCAN_EVERY = 1.0
+SETTLE = 4.0  # how long containerd must have had a layer before our copy gives way
 SETTLE_IF_DISCARDING = 3600.0
-_DISCARDED_WITHIN = 900.0  # a layer deleted this soon was discarded after unpacking, not collected
-_MAX_OPEN = 256
+MAX_HELD = 512
+_RETRY_PIN = 60.0
+_COARSEST_CLOCK = 3e9  # nanoseconds; a folder changed this recently may change again under the same time
+
+
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+@dataclass(slots=True)
+class _File:
+    stamp: _Stamp
+    due: float  # when our copy may give way to it
+    retry: float = 0  # when to look again for room to copy it, if it is pinned
+    blob: Blob | None = None  # that borrows it
+    loan: Loan | None = None
+    bad: bool = False
 
 
 class ContentStore:
     def __init__(self, cache: Cache, root: Path, *, discards: bool = False) -> None:
         self._cache = cache
         self._folder = root / "io.containerd.content.v1.content" / "blobs"
-        self._discards = discards
-        self._seen: dict[Digest, float] = {}
-        self._bad: set[Digest] = set()
-        self._open: dict[Digest, tuple[BinaryIO, float]] = {}
-        self._changing = asyncio.Lock()
+        self._lists = cache.root / "lists"
+        self._settle = SETTLE_IF_DISCARDING if discards else SETTLE
+        self._files: dict[Digest, _File] = {}
+        self._deleted: list[_File] = []
+        self._folder_times: list[int] | None = None
+
+    async def scan(self) -> None:
+        """Call it before the node first announces what it holds: it does not announce each file itself."""
+        await self._look(announce=False)
+        await asyncio.to_thread(self._reopen, [file for file in self._files.values() if file.blob])
 
     async def run(self) -> None:
         try:
             while True:
                 await asyncio.sleep(SCAN_EVERY)
-                await self.scan()
+                await self._look(announce=True)
+                await self._tend()
         finally:
-            for file, _ in self._open.values():
-                file.close()
-
-    async def scan(self) -> None:
-        found = await asyncio.to_thread(self._list, set(self._seen))
-        now, cache = time.monotonic(), self._cache
-        for digest in [digest for digest in self._seen if digest not in found]:
-            del self._seen[digest]
-            self._bad.discard(digest)
-            if (blob := cache.blobs.get(digest)) and blob.borrowed:
-                await self._lose(blob)
-        pinned, settle = cache.pinned(), SETTLE_IF_DISCARDING if self._discards else SETTLE
-        for count, (digest, size) in enumerate(found.items()):
-            since = self._seen.setdefault(digest, now)
-            blob = cache.blobs.get(digest)
-            if not blob or not blob.finished:
-                await self.look_for(digest) if size is None else self._borrow(digest, size)
-            elif blob.borrowed and digest in pinned:
-                await self._take_back(blob)
-            elif (
-                not blob.borrowed
-                and digest not in pinned
-                and blob.size > SMALL_BLOB
-                and now - since >= settle
-            ):
-                await self._give_way(blob)
-            if count % 200 == 199:
-                await asyncio.sleep(0)
+            for file in (*self._files.values(), *self._deleted):
+                if file.loan:
+                    file.loan.release()
 
     async def look_for(self, digest: Digest) -> None:
-        with suppress(OSError):
-            self._borrow(digest, (await asyncio.to_thread(self._path(digest).stat)).st_size)
-            self._seen.setdefault(digest, time.monotonic())
+        """For a file that is newer than the last scan."""
+        if digest not in self._files:
+            with suppress(OSError):
+                stamp = _stamp(await asyncio.to_thread(self._path(digest).stat))
+                file = self._files.setdefault(digest, _File(stamp, time.monotonic() + self._settle))
+                self._borrow(digest, file, announce=True)
 
-    async def failed(self, blob: Blob) -> None:
-        """A read of containerd's file failed: it is gone, or damaged."""
-        self._bad.add(blob.digest)
-        await self._lose(blob)
+    async def _look(self, *, announce: bool) -> None:
+        known = list(self._files)
+        if (found := await asyncio.to_thread(self._list)) is None:
+            return
+        for digest in known:
+            if found.get(digest) != self._files[digest].stamp:
+                self._deleted.append(self._files.pop(digest))
+        due = time.monotonic() + self._settle
+        for count, (digest, stamp) in enumerate(found.items()):
+            if digest not in self._files:
+                file = self._files[digest] = _File(stamp, due)
+                self._borrow(digest, file, announce=announce)
+            if count % 500 == 499:
+                await asyncio.sleep(0)
+
+    async def _tend(self) -> None:
+        """The slow part: one file at a time."""
+        while self._deleted:
+            file = self._deleted[-1]
+            if file.blob and file.loan and file.blob.finished:
+                with suppress(Error):
+                    if file.loan.held:
+                        await self._take_back(file.blob)
+                if file.blob.borrowed:
+                    await self._cache.remove(file.blob)
+            await _end(self._deleted.pop())
+        held = []
+        for count, (digest, file) in enumerate(list(self._files.items())):
+            if file.blob and not file.blob.finished:  # it failed a check, or was purged
+                file.bad = True
+                await _end(file)
+            elif not file.bad and (not file.blob or self._cache.is_pinned(digest)):
+                await self._reconsider(digest, file)
+            if file.blob and file.loan and file.loan.held:
+                held.append((file.blob.used, file.loan))
+            if count % 500 == 499:
+                await asyncio.sleep(0)
+        for _, loan in sorted(held, key=lambda pair: pair[0])[:-MAX_HELD]:
+            await asyncio.to_thread(loan.release)
+
+    async def _reconsider(self, digest: Digest, file: _File) -> None:
+        cache, blob, now = self._cache, self._cache.blobs.get(digest), time.monotonic()
+        if not blob:
+            self._borrow(digest, file, announce=True)
+        elif not blob.finished:  # containerd got it some other way
+            if cache.is_idle(blob) and blob.size == file.stamp.size:
+                await cache.remove(blob)
+                self._borrow(digest, file, announce=True)
+        elif cache.is_pinned(digest):  # it must not depend on containerd
+            if file.blob and now >= file.retry:
+                try:
+                    await self._take_back(blob)
+                    await _end(file)
+                except NoRoom:
+                    file.retry = now + _RETRY_PIN
+                except Corrupt:
+                    cache.spoil(blob)
+        elif now >= file.due and blob.size > TINY and not blob.users and not blob.borrowed:
+            await self._give_way(blob, file)
+
+    def _borrow(self, digest: Digest, file: _File, *, announce: bool) -> None:
+        cache, size = self._cache, file.stamp.size
+        if digest in cache.blobs or cache.is_busy(digest) or size > MAX_BLOB or len(cache.blobs) >= MAX_BLOBS:
+            return
+        file.loan = Loan(self._path(digest), self._lists, digest, Layout.of(size))
+        file.blob = cache.borrow(digest, size, file.loan)
+        if announce:
+            cache.on_change(digest, True)
+
+    async def _give_way(self, blob: Blob, file: _File) -> None:
+        """Ours goes only for a sound one."""
+        loan = file.loan = Loan(self._path(blob.digest), self._lists, blob.digest, blob.layout)
+        try:
+            with self._cache.using(blob, touch=False):
+                chunks = await blob.chunks()
+                for chunk in chunks.values():
+                    await asyncio.to_thread(lambda c: loan.open(c).file.close(), chunk)
+                await asyncio.to_thread(loan.keep_list, chunks)
+            if await self._cache.give_way(blob, loan):
+                file.blob = blob
+                log.info("containerd's copy replaces ours", extra={"digest": blob.digest, "size": blob.size})
+                return
+            file.due = time.monotonic() + 10 * SETTLE  # it is in demand, and the check is not cheap
+        except Error as error:
+            log.warning("keeping our own copy", extra={"digest": blob.digest, "error": str(error)})
+            file.bad = True
+        await _end(file)
+
+    async def _take_back(self, blob: Blob) -> None:
+        try:
+            await self._cache.take_back(blob)
+        except Error as error:
+            log.info("can't keep containerd's layer", extra={"digest": blob.digest, "error": str(error)})
+            raise
+        log.info("took a layer back from containerd", extra={"digest": blob.digest})
 
     def _path(self, digest: Digest) -> Path:
         return self._folder / digest.algorithm / digest.hex
 
-    def _list(self, known: set[Digest]) -> dict[Digest, int | None]:
-        """With the sizes of those that are new."""
-        found: dict[Digest, int | None] = {}
-        for algorithm in ("sha256", "sha512"):
-            with suppress(OSError), os.scandir(self._folder / algorithm) as entries:
+    def _list(self) -> dict[Digest, _Stamp] | None:
+        """Blocks. None if nothing has changed."""
+        folders, times = [self._folder / "sha256", self._folder / "sha512"], []
+        for folder in folders:
+            with suppress(OSError):
+                times.append(folder.stat().st_mtime_ns)
+        if times == self._folder_times:
+            return None
+        self._folder_times = times if time.time_ns() - max(times, default=0) > _COARSEST_CLOCK else None
+        found = {}
+        for folder in folders:
+            with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
                     with suppress(Invalid, OSError):
-                        digest = Digest(f"{algorithm}:{entry.name}")
-                        found[digest] = None if digest in known else entry.stat().st_size
+                        if entry.is_file():
+                            found[Digest(f"{folder.name}:{entry.name}")] = _stamp(entry.stat())
         return found
 
-    def _borrow(self, digest: Digest, size: int) -> None:
-        cache, blob = self._cache, self._cache.blobs.get(digest)
-        if digest in self._bad or size > MAX_BLOB or len(cache.blobs) >= MAX_BLOBS:
-            return
-        if blob and (blob.finished or blob.users or blob.size != size or not blob.was_borrowed):
-            return
-        blob = cache.blobs[digest] = blob or Blob(cache.root / "blobs", digest, size)
-        blob.borrowed, blob.finished, blob.was_borrowed = self._path(digest), True, False
-        cache.on_change(digest, True)
-
-    async def _give_way(self, blob: Blob) -> None:
-        path, cache = self._path(blob.digest), self._cache
-        if blob.users or blob.digest in self._bad:
-            return
-        with cache.using(blob, touch=False):
-            try:
-                theirs = Blob(blob.blobs, blob.digest, blob.size)
-                theirs.borrowed = path
-                for chunk in (await blob.chunks()).values():  # ours goes only for a sound one
-                    await theirs.check(chunk)
-                file = await _open(path)
-            except (Error, OSError):
-                self._bad.add(blob.digest)
-                return
-            if blob.users > 1 or cache.finished(blob.digest) is not blob:
-                file.close()
-                return
-            blob.borrowed = path
-            self._open[blob.digest] = file, time.monotonic()
-            if len(self._open) > _MAX_OPEN:
-                await asyncio.to_thread(self._open.pop(next(iter(self._open)))[0].close)
+    def _reopen(self, files: list[_File]) -> None:
+        """Blocks. A kept list marks a file that was in use before the restart. Other lists are deleted."""
+        lists: dict[str, float] = {}
+        with suppress(OSError):
+            lists = {entry.name: entry.stat().st_mtime for entry in list(os.scandir(self._lists))}
+        loans = []
+        for file in files if lists else ():
+            if file.blob and file.loan and (made := lists.pop(file.loan.list_path.name, None)):
+                file.blob.used = made
+                loans.append((made, file.loan))
+        for _, loan in sorted(loans, key=lambda pair: pair[0])[-MAX_HELD:]:
+            with suppress(Corrupt):
+                loan.hold().close()
+        for name in lists:
             with suppress(OSError):
-                await asyncio.to_thread(_keep_list_only, blob.folder)
-        log.info("containerd's copy replaces ours", extra={"digest": blob.digest, "size": blob.size})
-
-    async def _lose(self, blob: Blob) -> None:
-        async with self._changing:
-            if not blob.borrowed or self._cache.blobs.get(blob.digest) is not blob:
-                return
-            file, since = self._open.pop(blob.digest, (None, 0))
-            if not file:
-                await self._cache.remove(blob)
-                return
-            self._discards |= time.monotonic() - since < _DISCARDED_WITHIN
-            await self._copy(blob, file)
-
-    async def _take_back(self, blob: Blob) -> None:
-        """A pinned blob must not depend on containerd."""
-        if not blob.users and self._cache.used + blob.size <= self._cache.limit:
-            with suppress(OSError):
-                file, _ = self._open.pop(blob.digest, (None, 0))
-                await self._copy(blob, file or await _open(self._path(blob.digest)))
-
-    async def _copy(self, blob: Blob, file: BinaryIO) -> None:
-        try:
-            await self._cache.adopt(blob, lambda limit: asyncio.to_thread(file.read, min(limit, 1 << 20)))
-            log.info("took a layer back from containerd", extra={"digest": blob.digest})
-        except (Error, OSError) as error:
-            log.info("can't keep containerd's layer", extra={"digest": blob.digest, "error": str(error)})
-            self._bad.add(blob.digest)
-            await self._cache.remove(blob)
-        finally:
-            await asyncio.to_thread(file.close)
+                (self._lists / name).unlink()
 
 
-async def _open(path: Path) -> BinaryIO:
-    return await asyncio.to_thread(lambda: path.open("rb", buffering=0))
+def _stamp(status: os.stat_result) -> _Stamp:
+    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def _keep_list_only(folder: Path) -> None:
-    (folder / "borrowed").touch()
-    for entry in list(os.scandir(folder)):
-        if entry.name not in ("list", "borrowed"):
-            os.unlink(entry.path)
+async def _end(file: _File) -> None:
+    loan, file.loan, file.blob = file.loan, None, None
+    if loan:
+        await asyncio.to_thread(loan.end)

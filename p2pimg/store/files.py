@@ -11,7 +11,8 @@ and a crash costs at most a chunk fetched again.
 import os
 import secrets
 import struct
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,6 @@ import msgspec
 from blake3 import blake3
 
 from p2pimg.oci.chunks import Chunk, Cutter, Layout
-from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Error
 from p2pimg.store.folder import write_atomically
 
@@ -60,24 +60,36 @@ def encode_entries(chunks: Iterable[Chunk]) -> bytes:
 
 def decode_entries(data: bytes, layout: Layout) -> dict[int, Chunk]:
     """The entries up to the first that is torn or damaged."""
-    chunks, position = {}, 0
+    return {chunk.index: chunk for chunk, _ in _entries(data, layout)}
+
+
+def _entries(data: bytes, layout: Layout) -> Iterator[tuple[Chunk, int]]:
+    """Each with the position of its end."""
+    position = 0
     while position + _HEAD.size <= len(data):
         length, check = _HEAD.unpack_from(data, position)
         position += _HEAD.size + length
         body = data[position - length : position]
         try:
             if blake3(body).digest(8) != check or not layout.fits(chunk := _decode_chunk(body)):
-                break
-        except msgspec.DecodeError:
-            break
-        chunks[chunk.index] = chunk
-    return chunks
+                return
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            return
+        yield chunk, position
+
+
+def list_size(layout: Layout) -> int:
+    """No chunk list is longer than this."""
+    return layout.count * (80 + 20 * -(-layout.chunk_size // layout.piece_size))
 
 
 def feed(file: BinaryIO, offset: int, length: int, *sinks: Callable[[memoryview], object]) -> None:
     buffer = memoryview(bytearray(min(length, _BLOCK)))
     while length:
-        count = os.preadv(file.fileno(), [buffer[:length]], offset)
+        try:
+            count = os.preadv(file.fileno(), [buffer[:length]], offset)
+        except OSError as error:
+            raise Corrupt(f"can't read {file.name}: {error.strerror}") from None
         if not count:
             raise Corrupt(f"{file.name} is shorter than it should be")
         for sink in sinks:
@@ -85,36 +97,38 @@ def feed(file: BinaryIO, offset: int, length: int, *sinks: Callable[[memoryview]
         offset, length = offset + count, length - count
 
 
-def open_verified(path: Path, offset: int, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
+def open_verified(path: Path, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
     try:
-        file = path.open("rb", buffering=0)
-        try:
-            whole = blake3()
-            feed(file, offset, chunk.length, whole.update, *sinks)
-            if whole.digest() != chunk.blake3:
-                raise Corrupt(f"chunk {chunk.index} in {path} does not match its hash")
-        except BaseException:
-            file.close()
-            raise
+        return verified(path.open("rb", buffering=0), 0, chunk, *sinks)
     except OSError as error:
         raise Corrupt(f"can't read {path}: {error.strerror}") from None
+
+
+def verified(file: BinaryIO, offset: int, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
+    """Takes the file over: it is closed unless the chunk's hash matches."""
+    try:
+        whole = blake3()
+        feed(file, offset, chunk.length, whole.update, *sinks)
+        if whole.digest() != chunk.blake3:
+            raise Corrupt(f"chunk {chunk.index} in {file.name} does not match its hash")
+    except BaseException:
+        file.close()
+        raise
     return Extent(file, offset, chunk.length)
 
 
-def list_whole_file(path: Path, digest: Digest, layout: Layout) -> dict[int, Chunk]:
-    """The chunk list of a blob that lies in one file, if its digest matches."""
-    chunks, hasher = {}, digest.hasher()
+def read_list(path: Path, layout: Layout) -> dict[int, Chunk] | None:
+    """None unless it is whole."""
+    chunks = decode_entries(_read(path, layout), layout)
+    return chunks if len(chunks) == layout.count else None
+
+
+def _read(path: Path, layout: Layout) -> bytes:
     try:
-        with path.open("rb", buffering=0) as file:
-            for index in range(layout.count):
-                cutter = Cutter(layout, index)
-                feed(file, layout.offset(index), layout.length(index), hasher.update, cutter.update)
-                chunks[index] = cutter.finish()
-    except OSError as error:
-        raise Corrupt(f"can't read {path}: {error.strerror}") from None
-    if hasher.hexdigest() != digest.hex:
-        raise Corrupt(f"{path} does not match its digest")
-    return chunks
+        with path.open("rb") as file:  # a chunk that is fetched twice is in the journal twice
+            return file.read(4 * list_size(layout) + _BLOCK)
+    except OSError:
+        return b""
 
 
 class ChunkWriter:
@@ -124,12 +138,16 @@ class ChunkWriter:
         self._target = folder / str(index)
         self._path = folder / f"{index}.{secrets.token_hex(4)}.tmp"
         self._cutter = Cutter(layout, index)
+        # A cancelled caller's last write may still be running, or queued, when another thread abandons.
+        self._turn, self._abandoned = threading.Lock(), False
 
     def write(self, parts: Iterable[bytes | memoryview]) -> None:
-        with self._path.open("ab") as file:
-            for part in parts:
-                file.write(part)
-                self._cutter.update(part)
+        with self._turn:
+            if not self._abandoned:
+                with self._path.open("ab") as file:
+                    for part in parts:
+                        file.write(part)
+                        self._cutter.update(part)
 
     def finish(self, expected: Chunk | None) -> Chunk:
         chunk = self._cutter.finish()
@@ -139,7 +157,8 @@ class ChunkWriter:
         return chunk
 
     def abandon(self) -> None:
-        with suppress(OSError):
+        with self._turn, suppress(OSError):
+            self._abandoned = True
             self._path.unlink()
 
 
@@ -147,34 +166,34 @@ class BlobFiles:
     def __init__(self, folder: Path, layout: Layout) -> None:
         self.folder, self._layout = folder, layout
 
-    def read_list(self) -> dict[int, Chunk] | None:
-        chunks = self._entries("list")
-        return chunks if len(chunks) == self._layout.count else None
+    def chunks(self) -> dict[int, Chunk]:
+        if chunks := read_list(self.folder / "list", self._layout):
+            return chunks
+        raise Corrupt(f"the chunk list in {self.folder} is damaged")
 
     def write_list(self, chunks: dict[int, Chunk]) -> None:
-        write_atomically(self.folder / "list", encode_entries(chunks.values()))
+        write_atomically(self.folder / "list", encode_entries(chunks[index] for index in sorted(chunks)))
         (self.folder / "journal").unlink(missing_ok=True)
 
     def note(self, chunk: Chunk) -> None:
         with (self.folder / "journal").open("ab") as file:
             file.write(encode_entries([chunk]))
 
-    def resume(self) -> dict[int, Chunk]:
-        """Make the blob partial, and give the chunks that are really there."""
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        kept = {}
-        for index, chunk in (self._entries("journal") | self._entries("list")).items():
+    def resume(self) -> tuple[dict[int, Chunk], bool]:
+        """Make the blob partial. Gives the chunks that are really there, and whether any were damaged."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        journal, kept = self.folder / "journal", {}
+        noted = _read(journal, self._layout)
+        # An entry is appended in one write, so only damage leaves bytes that no entry accounts for.
+        damaged = max((end for _, end in _entries(noted, self._layout)), default=0) < len(noted)
+        listed = decode_entries(noted, self._layout)
+        listed |= decode_entries(_read(self.folder / "list", self._layout), self._layout)
+        for index, chunk in listed.items():
             with suppress(Corrupt):
-                open_verified(self.folder / str(index), 0, chunk).file.close()
+                open_verified(self.folder / str(index), chunk).file.close()
                 kept[index] = chunk
-        write_atomically(self.folder / "journal", encode_entries(kept.values()))
-        for path in self.folder.iterdir():
-            if path.name != "journal" and not (path.name.isdecimal() and int(path.name) in kept):
-                path.unlink(missing_ok=True)
-        return kept
-
-    def _entries(self, name: str) -> dict[int, Chunk]:
-        try:
-            return decode_entries((self.folder / name).read_bytes(), self._layout)
-        except OSError:
-            return {}
+        write_atomically(journal, encode_entries(kept.values()))
+        (self.folder / "list").unlink(missing_ok=True)  # first, so that it never outlives a chunk
+        for name in set(os.listdir(self.folder)) - {"journal", *map(str, kept)}:
+            (self.folder / name).unlink(missing_ok=True)
+        return kept, damaged or len(kept) < len(listed)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ def claim(root: Path) -> Iterator[None]:
     """Create the folder if needed, and keep other daemons out of it."""
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        # Not for writing, which would keep the disk from being remounted read-only.
+        lock = os.open(root / "lock", os.O_RDONLY | os.O_CREAT, 0o600)
     except OSError as error:
         raise _unwritable(root, error) from None
     try:
@@ -57,7 +59,7 @@ def node_secret(root: Path) -> str:
     """Stands in for the cluster key on a node that has none, so that verdicts outlive a restart."""
     path = root / "node-secret"
     try:
-        if not path.exists():
+        if not path.exists() or not re.fullmatch(b"[0-9a-f]{64}", path.read_bytes()):
             write_atomically(path, secrets.token_hex(32).encode(), durable=True)
         return path.read_bytes().decode("latin-1")
     except OSError as error:
@@ -66,7 +68,7 @@ def node_secret(root: Path) -> str:
 
 def _check_format(root: Path) -> None:
     path = root / "format"
-    if not path.exists():
+    if not path.exists() or not path.read_bytes().strip(b"\0"):  # all that a power cut may leave of a file
         write_atomically(path, f"{FORMAT}\n".encode(), durable=True)
     found = path.read_bytes()[:64].decode("utf-8-sig", "replace").strip()
     if found != str(FORMAT):

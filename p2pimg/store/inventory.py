@@ -1,0 +1,91 @@
+"""The blobs' folders as a whole: what is there, how much is free, and deleting. Everything here blocks."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from p2pimg.oci.chunks import MAX_BLOB
+from p2pimg.oci.digest import Digest
+from p2pimg.store.blob import Blob
+from p2pimg.store.files import NoRoom
+
+_FOLDER = re.compile(r"(sha256-[0-9a-f]{64}|sha512-[0-9a-f]{128})-(0|[1-9][0-9]{0,12})")
+
+
+def take_stock(root: Path) -> tuple[list[Blob], int]:
+    """The blobs, least recently used first, and how many were lost to damage.
+
+    It reads names and times only, so that a large cache opens quickly, and clears away what a crash left.
+    """
+    folder, lost = root / "blobs", 0
+    found: dict[Digest, Blob] = {}
+    _delete_files(root, (name for name in os.listdir(root) if _is_temporary(name)))
+    for entry in list(os.scandir(folder)):
+        if entry.name.endswith(".trash"):
+            shutil.rmtree(entry.path, ignore_errors=True)
+        if not (match := _FOLDER.fullmatch(entry.name)) or int(match[2]) > MAX_BLOB:
+            continue
+        blob = Blob(folder, Digest(match[1].replace("-", ":")), int(match[2]))
+        try:
+            times, names = entry.stat(), os.listdir(entry.path)
+        except OSError:
+            names = []
+        else:
+            blob.used, blob.finished = times.st_mtime, "list" in names
+        has_chunks = any(name.isdecimal() for name in names)
+        if not blob.finished and not (has_chunks and "journal" in names):
+            lost += has_chunks  # a journal is written before any chunk, and goes only once there is a list
+            delete(blob.folder)
+            continue
+        if litter := [name for name in names if _is_temporary(name) or (blob.finished and name == "journal")]:
+            _delete_files(blob.folder, litter)
+            touch(blob.folder, blob.used)
+        if twin := found.get(blob.digest):  # a manifest once gave a wrong size
+            twin, blob = sorted((twin, blob), key=lambda b: (b.finished, b.used))
+            delete(twin.folder)
+        found[blob.digest] = blob
+    return sorted(found.values(), key=lambda blob: blob.used), lost
+
+
+def free_space(root: Path, arriving: Iterable[Blob]) -> int:
+    """What will be free once these blobs are whole."""
+    disk = os.statvfs(root)
+    if disk.f_flag & os.ST_RDONLY:
+        raise NoRoom("the cache's disk is read-only")
+    free = disk.f_bavail * disk.f_frsize
+    for blob in arriving:
+        written = 0
+        with suppress(OSError):
+            for entry in list(os.scandir(blob.folder)):
+                with suppress(OSError):
+                    written += entry.stat().st_blocks * 512
+        free -= max(0, blob.size - written)
+    return free
+
+
+def touch(folder: Path, when: float) -> None:
+    with suppress(OSError):
+        os.utime(folder, (when, when))
+
+
+def delete(folder: Path) -> None:
+    """Renamed first, so that a crash can't leave a list without its chunks."""
+    with suppress(OSError):
+        folder = folder.rename(folder.with_name(f"{secrets.token_hex(8)}.trash"))
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.unlink()  # if it was no folder
+
+
+def _is_temporary(name: str) -> bool:
+    return name.endswith(".tmp") and bool(re.fullmatch(r".+\.[0-9a-f]{8}\.tmp", name))
+
+
+def _delete_files(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(OSError):
+            (folder / name).unlink()

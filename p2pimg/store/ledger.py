@@ -1,0 +1,70 @@
+"""Which blobs take room in our folder, how much, and in which order they should go. No I/O."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import takewhile
+
+from p2pimg.oci.digest import Digest
+from p2pimg.store.blob import Blob
+from p2pimg.store.files import list_size
+
+TINY = 64 << 10  # manifests and configs: they free next to nothing, and an image is lost without them
+_BLOCK = 4096
+
+
+def cost(blob: Blob) -> int:
+    """On disk: its chunks, its folder, and its list beside its journal, each in whole blocks."""
+    layout = blob.layout
+    parts = blob.size, 32 * (layout.count + 4), list_size(layout), list_size(layout)
+    return sum(-(-part // _BLOCK) * _BLOCK for part in parts)
+
+
+class Queue:
+    """Least recently used first. Partial blobs count in full: their room is promised."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.blobs: OrderedDict[Digest, Blob] = OrderedDict()
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.large, self.tiny = Queue(), Queue()
+        self.partial: set[Blob] = set()  # the cache takes a blob out once it is whole
+
+    @property
+    def total(self) -> int:
+        return self.large.total + self.tiny.total
+
+    def __contains__(self, blob: Blob) -> bool:
+        return self._queue(blob).blobs.get(blob.digest) is blob
+
+    def add(self, blob: Blob) -> None:
+        self._queue(blob).blobs[blob.digest] = blob
+        self._queue(blob).total += cost(blob)
+        if not blob.finished or blob.borrowed:
+            self.partial.add(blob)
+
+    def discard(self, blob: Blob) -> None:
+        if blob in self:
+            del self._queue(blob).blobs[blob.digest]
+            self._queue(blob).total -= cost(blob)
+            self.partial.discard(blob)
+
+    def touch(self, blob: Blob) -> None:
+        if blob in self:
+            self._queue(blob).blobs.move_to_end(blob.digest)
+
+    def file_by_age(self, blob: Blob) -> None:
+        """For a blob that was added just now, but used some time ago."""
+        blobs = self._queue(blob).blobs
+        others = (other for other in reversed(blobs.values()) if other is not blob)
+        for other in reversed(list(takewhile(lambda other: other.used > blob.used, others))):
+            blobs.move_to_end(other.digest)
+
+    def oldest_first(self, *, tiny: bool) -> Iterator[Blob]:
+        """Valid until the next change."""
+        return iter((self.tiny if tiny else self.large).blobs.values())
+
+    def _queue(self, blob: Blob) -> Queue:
+        return self.tiny if blob.size <= TINY else self.large
