@@ -104,13 +104,20 @@ class Fanout:
             found |= {node.address: node for node in nodes}
         return {a: node for a, node in found.items() if a not in network.own} | {network.address: self.me()}
 
-    async def roll_call(self) -> tuple[list[Node], list[Node]]:
-        """The nodes that answer now, and those that were alive a moment ago but don't."""
-        listed = await self.listed()
+    async def roll_call(self, patience: float = 0) -> tuple[list[Node], list[Node]]:
+        """The nodes that answer now, and those that were alive a moment ago but don't.
+
+        The latter are tried again for `patience` seconds: they may be busy, or have just restarted.
+        """
+        listed, deadline = await self.listed(), time.monotonic() + patience
         answers = (await self.gather(Identify(), list(listed), timeout=5)).answers
-        live = {node.address: node for node in answers.values()}  # a dual-stack node is listed twice
-        gone = [node for at, node in listed.items() if node and at not in answers and at not in live]
-        return sorted(live.values(), key=lambda node: (node.name, node.address)), gone
+        while True:
+            live = {node.address: node for node in answers.values()}  # a dual-stack node is listed twice
+            gone = {at: node for at, node in listed.items() if node and at not in answers and at not in live}
+            if not gone or time.monotonic() >= deadline:
+                return sorted(live.values(), key=lambda node: (node.name, node.address)), [*gone.values()]
+            await asyncio.sleep(0.5)
+            answers |= (await self.gather(Identify(), list(gone), timeout=5)).answers
 
     async def gather(self, call: Call[R], targets: Sequence[str], timeout: float = 10) -> Gathered[R]:
         """Runs the handler that `network.handlers` has for `call` on each target. Never raises for one."""

@@ -27,6 +27,7 @@ from p2pimg.pull.puller import Puller
 ROLE, COORDINATOR = "p2pimg/role", "coordinator"
 _IMAGES_AT_ONCE = 4
 _SILENT_FOR = 10.0  # a node that restarts within this time starts again
+_ABSENT_AFTER = 6.0  # longer than a node that has come back stays marked as down
 _MAX_PLATFORMS = 32
 _VERDICT_WITHIN = 10.0
 
@@ -117,7 +118,7 @@ class Preheater:
         began, runs = time.monotonic(), [_Run(image) for image in parse_images(call.images)]
         if not runs or not call.timeout > 0:
             raise Invalid("a preheat needs an image, and a timeout above 0")
-        live, gone = await self._fanout.roll_call()
+        live, gone = await self._fanout.roll_call(_ABSENT_AFTER)
         nodes = choose(live, call.selection, str(runs[0].image.repository))
         absent = [
             Trouble(n.name, n.address, "it does not answer") for n in gone if matches(n, call.selection)
