@@ -145,10 +145,18 @@ def _registry_of(key: str) -> str | None:
 async def _run(program: str, server: str) -> Login:
     """What a helper prints can hold the secret, so none of it goes into a message."""
     pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
-    try:
-        process = await asyncio.create_subprocess_exec(
+    starting = asyncio.create_task(
+        asyncio.create_subprocess_exec(
             program, "get", stdin=pipe, stdout=pipe, stderr=nowhere, start_new_session=True
         )
+    )
+    try:
+        # Cancelled half way, asyncio would kill the helper alone and then wait for its children.
+        process = await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        with suppress(OSError):
+            await _end(await starting)
+        raise
     except OSError as error:
         raise Unavailable(f"can't run the credential helper {program}: {error.strerror}") from None
     assert process.stdin and process.stdout
@@ -164,10 +172,7 @@ async def _run(program: str, server: str) -> Login:
                     raise Unavailable(f"the credential helper {program} prints too much")
             await process.wait()
     except BaseException as error:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(process.communicate(), 1)
+        await _end(process)
         if isinstance(error, TimeoutError):
             raise Unavailable(f"the credential helper {program} took over {HELPER_DEADLINE:g} s") from None
         raise
@@ -180,3 +185,10 @@ async def _run(program: str, server: str) -> Login:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise Unavailable(f"the credential helper {program} did not print a login in JSON") from None
     return Login("" if answer.username == "<token>" else answer.username, answer.secret)
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(process.communicate(), 1)

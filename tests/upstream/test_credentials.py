@@ -10,6 +10,7 @@ from p2pimg.oci.errors import Invalid, Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.upstream import credentials
 from p2pimg.upstream.credentials import DockerConfig
+from tests.lab.waiting import wait_for
 from tests.upstream.budget import until
 
 ANN = Login("ann", "pä:ss")
@@ -131,11 +132,17 @@ async def test_a_helper_that_hangs_has_a_deadline(config, helper, monkeypatch):
         await config(credsStore="slow").login_for("a.test")
 
 
-async def test_cancelling_ends_the_helper(config, helper, tmp_path):
+@pytest.mark.parametrize("still_starting", [False, True])
+async def test_cancelling_ends_the_helper(config, helper, tmp_path, still_starting):
     helper("slow", "echo $$ > starting; mv starting pid; sleep 60")
     task = asyncio.create_task(config(credsStore="slow").login_for("a.test"))
+    if still_starting:
+        others = set(psutil.Process().children())
+        while not set(psutil.Process().children()) - others:  # noqa: ASYNC110 (one turn of the loop at a time)
+            await asyncio.sleep(0)
+        wait_for((tmp_path / "pid").exists, "the helper")  # blocks the loop, so its pipes stay unconnected
     await until((tmp_path / "pid").exists)
     task.cancel()
-    await asyncio.wait([task])
+    assert (await asyncio.wait([task], timeout=20))[0]
     pid = int((tmp_path / "pid").read_text())
     await until(lambda: not psutil.pid_exists(pid), 30)
