@@ -27,9 +27,9 @@ _LONGEST_LINE = 32
 class Pace:
     """Whether this node keeps up with its predecessors, over all blobs."""
 
-    def __init__(self, rate: Callable[[], float] = float) -> None:
-        """`rate` gives the bytes per second that this node has lately received."""
-        self.rate = rate
+    def __init__(self, rate: Callable[[], float] = float, idle: Callable[[], bool] = bool) -> None:
+        """`rate` gives the bytes per second lately received, and `idle` whether the uplink is."""
+        self.rate, self.idle = rate, idle
         self._slow = "", float("-inf")  # who, and since when
         self._at_fault_since = float("-inf")
 
@@ -86,6 +86,8 @@ class Chain:
         self.shunned = {address: why for address, why in self.shunned.items() if address in local}
         if self.before in local and self._pace.is_slow(now, self.before):
             self.shunned[self.before] = Aside.SLOW
+        if self._pace.at_fault(now):
+            self.shunned.clear()
         verdicts = [Aside.SLOW * self._pace.at_fault(now), *(n.shuns for n in local.values())]
         self.aside = Aside.NO if is_source else max(verdicts)
         rings, needed = Rings(local), []

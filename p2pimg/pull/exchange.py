@@ -15,7 +15,7 @@ from p2pimg.oci.errors import Corrupt, Error, NotFound
 from p2pimg.pull.neighbour import Aside, Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
-from p2pimg.pull.sources import BACKLOG
+from p2pimg.pull.sources import BACKLOG, BEHIND
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Inflow
@@ -80,6 +80,7 @@ class Exchange:
                 continue
             gone = neighbours.get(source.address) is not source or not source.offer & bit
             shunned = source.aside == Aside.SLOW and source is not sources.predecessor
+            overtaken = (self._stock.have >> index).bit_count() >= BEHIND
             ours = (source.have & bit and now - swarm.last_progress > 1) or source.silent > 6
             if gone and not download.helpers:
                 self._end(index, keep_torrent=False)
@@ -91,9 +92,13 @@ class Exchange:
                     source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
                     self._http_only |= bit
                     self._begin(now, index, other)
-            elif any(n.have & bit and (n is source or not n.load) for n in neighbours.values()) or shunned:
+            elif (
+                shunned
+                or overtaken
+                or any(n.have & bit and (n is source or not n.load) for n in neighbours.values())
+            ):
                 download.ready = download.ready or now
-                lateness = (now - download.ready) / (2 + 3 * self._typical)
+                lateness = (now - download.ready) / (1 if overtaken else 2 + 3 * self._typical)
                 if (shunned and not download.helpers) or lateness > 1:
                     self._add_helper(now, index, download, desperate=lateness > 2 and not self._around.aside)
 

@@ -211,7 +211,9 @@ class Neighbourhood:
                 sources.busy,
                 invites,
                 orphan,
-                sum(_load_of(other, stock.have) for other in members if other is not n),
+                0
+                if self._pace.idle()
+                else sum(_load_of(other, stock.have) for other in members if other is not n),
                 stock.seal,
                 [stock.chunks[index] for index in indexes(unlisted)],
                 shuns,

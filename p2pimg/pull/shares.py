@@ -25,7 +25,7 @@ _SEND_DEADLINE = 30
 
 class Shares:
     def __init__(self, parts: Parts) -> None:
-        self.community = Community(pace=Pace(lambda: parts.traffic.rate))
+        self.community = Community(pace=Pace(lambda: parts.traffic.rate, lambda: parts.traffic.uplink_idle))
         self.active: dict[Digest, Share] = {}
         self._parts = parts
         self._tasks: dict[Digest, asyncio.Task[None]] = {}

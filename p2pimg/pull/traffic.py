@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
+_PEAK_DECAY = 0.995  # at each report from the swarm
 _MAX_REGISTRIES = 256  # clients choose these names, and each is a metric label
 
 
@@ -43,8 +44,10 @@ class Traffic:
         self.client_requests: Counter[tuple[str, int]] = Counter()  # kind, status
         self.up, self.down = Pacer(upload_limit), Pacer(download_limit)
         self.rate = 0.0  # bytes per second received lately, from anywhere
+        self.uplink_idle = False  # it sends far less than its link has been seen to carry
+        self._peak = 0.0
         self._swarm_received = 0
-        self._totals: deque[tuple[float, int]] = deque(maxlen=3)
+        self._totals: deque[tuple[float, int, int]] = deque(maxlen=3)
         self._registries: set[str] = set()
 
     def swarm_moved(self, sent: int, received: int, wasted: int) -> None:
@@ -56,8 +59,13 @@ class Traffic:
             time.monotonic(),
             self._swarm_received + self.received["upstream"] + self.received["peer"],
         )
-        self._totals.append((now, total))
-        self.rate = (total - self._totals[0][1]) / max(now - self._totals[0][0], 0.1)
+        self._totals.append((now, total, self.sent["swarm"] + self.sent["peer"]))
+        (then, *before), (_, *after) = self._totals[0], self._totals[-1]
+        self.rate, sending = (
+            (new - old) / max(now - then, 0.1) for old, new in zip(before, after, strict=True)
+        )
+        self._peak = max(self.rate, sending, self._peak * _PEAK_DECAY)
+        self.uplink_idle = sending < self._peak / 3
         for pacer, count in ((self.up, sent), (self.down, received)):
             if pacer.charge(0) < 1:
                 pacer.charge(count)
