@@ -152,9 +152,12 @@ def test_commands_need_no_options_in_the_pod(site):
     assert site.registry.counts().blob_bytes == 0
 
 
-def test_coordinators_the_off_switch_and_new_nodes_without_cluster_dns(site):
+def test_the_values_for_large_clusters_and_a_new_node_without_cluster_dns(site):
     site.cluster.kubectl("label", "node", "node1", "pool=system")
+    kept = busybox_image([MIB], "kept")
+    wanted = {"image": site.registry.push("kept:1", kept), "nodeLabels": {"kubernetes.io/hostname": "node2"}}
     values = {
+        "keepWarm": {"images": [wanted], "unpack": True},
         "coordinators": {"replicas": 1},
         "bypass": {"nodePools": [{"pool": "system"}]},
         "strict": True,
@@ -167,6 +170,8 @@ def test_coordinators_the_off_switch_and_new_nodes_without_cluster_dns(site):
     assert site.hosts_folders()["node1"] == site.hosts_before["node1"]
     strict = site.nodes["node2"].box.path(f"{HOSTS_DIR}/private.test/hosts.toml").read_text()
     assert '\nserver = "http://127.0.0.1:5050"' in strict
+    wait_for(lambda: kept.layers[1].digest in site.nodes["node2"].content(), "the keep-warm image", 120)
+    assert kept.layers[1].digest not in site.nodes["node3"].content()
 
     # node3 comes back as a new node: it remembers no peer, and cluster DNS does not answer.
     site.cluster.dns.kill()
@@ -179,7 +184,7 @@ def test_coordinators_the_off_switch_and_new_nodes_without_cluster_dns(site):
     outsider, address = site.cluster.network.hub, site.nodes["node3"].box.address
     site.registry.reset_counts()
     with Client(f"http://{address}:5054", "registry.test", host=outsider) as client:
-        client.pull("cached:1")
+        client.pull("kept:1")
     assert site.registry.counts().blob_bytes == 0
     with Client(f"http://{address}:5053", host=outsider) as client:
         assert b"p2pimg_received_bytes_total" in client.request("GET", "/metrics").body
