@@ -4,7 +4,7 @@ import os
 import traceback
 
 from aiohttp import web
-from blockbuster import BlockBuster, BlockingError
+from blockbuster import BlockBuster, BlockBusterFunction, BlockingError
 
 from p2pimg.cli.main import main
 
@@ -20,6 +20,8 @@ def watch_first(*args, **kwargs):
     buster = BlockBuster()
     for name in ("threading.Lock.acquire", "threading.Lock.acquire_lock"):  # executors and log queues
         buster.functions.pop(name, None)
+    for name in ("open", "pread", "preadv", "utime", "fsync"):  # the store's calls that it doesn't know
+        buster.functions[f"os.{name}"] = BlockBusterFunction(os, name)
     buster.activate()
     write(2, b"WATCHING\n")
     make_request(*args, **kwargs)
