@@ -53,10 +53,16 @@ class Exchange:
         self._torrents: dict[int, Torrent] = {}
         self._needed_at: dict[int, float] = {}
         self._was_live = 0
+        self._unready = 0  # TLS torrents refuse everyone until they have their certificate
         self._checking = 0
         self._http_only = 0
         self._swarm_worked = False
         self._typical = 1.0  # seconds that a chunk takes, once its source has it
+
+    @property
+    def open(self) -> int:
+        """Chunks whose torrents would accept a neighbour now."""
+        return self.live & ~self._unready
 
     def moving(self, now: float) -> int:
         """Chunks that are arriving at this moment."""
@@ -108,6 +114,7 @@ class Exchange:
             download.helpers.append(other)
             download.ready = now
             other.taking |= 1 << index
+            other.refused_us |= 1 << index & ~other.live
             self._parts.swarm.dial(self._torrents[index], other.swarm_address)
 
     def seed(self, now: float) -> None:
@@ -118,6 +125,11 @@ class Exchange:
         for n in takers:
             held = stock.have & ~n.have
             needed |= held & n.takes | (lowest(held, 2 * BACKLOG) if n.follows else 0)
+            for index in indexes(
+                n.refused & self.live if swarm else 0
+            ):  # a no-op for those dialled at the start
+                assert swarm
+                swarm.dial(self._torrents[index], n.swarm_address)
         for index in indexes(needed & ~self.live if swarm else 0):
             if stock.checked >> index & 1:
                 self._add(index, self._takers(1 << index), seed=True)
@@ -134,6 +146,10 @@ class Exchange:
     def close(self) -> None:
         for index in list(self._torrents):
             self._retire(index)
+
+    def torrent_ready(self, index: int) -> None:
+        self._unready &= ~(1 << index)
+        self._stock.on_change()
 
     def bytes_arrived(self, index: int) -> None:
         if download := self._downloads.get(index):
@@ -164,6 +180,7 @@ class Exchange:
         bit, download = 1 << index, _Download(source, now, now)
         if source.swarms and not self._http_only & bit:
             self._add(index, [source.swarm_address, *self._takers(bit)], seed=False)
+            source.refused_us |= bit & ~source.live
         if not self.live & bit:
             if not source.have & bit:
                 return
@@ -177,12 +194,13 @@ class Exchange:
             self.coming &= ~(1 << index)
             for source in (download.source, *download.helpers):
                 source.taking &= ~(1 << index)
+                source.refused_us &= ~(1 << index)
             if not keep_torrent:
                 self._retire(index)
 
     def _takers(self, bit: int) -> list[Address]:
-        """If the chunk had a torrent before, neighbours may have been taking it without yet saying so."""
-        unsure = self._was_live & bit
+        """If they could know of the chunk before now, neighbours may be taking it without having said so."""
+        unsure = (self._was_live | self._stock.have) & bit
         neighbours = [n for n in self._around.members.values() if n.swarms and not n.have & bit]
         return [n.swarm_address for n in neighbours if n.takes & bit or (unsure and n.eager)]
 
@@ -195,6 +213,7 @@ class Exchange:
             self._torrents[index] = torrent
             self.live |= 1 << index
             self._was_live |= 1 << index
+            self._unready |= swarm.tls << index
 
     def _retire(self, index: int) -> None:
         self._needed_at.pop(index, None)

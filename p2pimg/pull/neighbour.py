@@ -54,6 +54,8 @@ class State(Call[None], array_like=True):
     tail: str = ""
     rate: int = 0  # bytes per second that I am receiving, of all blobs
     redirect: str = ""  # line up behind this node instead of me
+    large: bool = False  # the swarm is; its first nodes joined before the coordinator could say so
+    refused: bytes = b""  # of `takes`: I dialled before you had the torrent, so dial me
 
 
 def to_bytes(bits: int) -> bytes:
@@ -82,6 +84,7 @@ class Neighbour:
     coming: int = 0
     live: int = 0
     takes: int = 0
+    refused: int = 0
     follows: bool = False
     eager: bool = False
     busy: bool = False
@@ -95,6 +98,7 @@ class Neighbour:
     redirect: str = ""
     # What this node did:
     taking: int = 0
+    refused_us: int = 0
     listed: int = 0  # entries sent to it
     listed_before: int = 0
     told: tuple[object, ...] = ()

@@ -50,7 +50,6 @@ class Neighbourhood:
         self._chain = Chain(network.address, self._pace)
         self._nearest: list[str] = []
         self._rechoose = self._rearrange = self._is_source = False
-        self._large = False
 
     @property
     def held(self) -> int:
@@ -72,7 +71,7 @@ class Neighbourhood:
         return [*self._avoided, *self._suspects.avoided(now)][-_MAX_AVOIDED:]
 
     def meet(self, neighbours: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
-        self._large |= pullers > LARGE_SWARM
+        self.sources.large |= pullers > LARGE_SWARM
         avoided, neighbours, sources = self.avoided(), list(neighbours), list(sources)
         for neighbour in self.members.values() if sources else ():
             neighbour.pinned &= not (neighbour.local or neighbour.load)
@@ -138,13 +137,12 @@ class Neighbourhood:
         if self._rechoose:
             rings = Rings(n.address for n in self.members.values() if n.local)
             self._nearest = rings.neighbours(me)
-            self.sources.shortcut = self.members.get(rings.predecessor(me, 1) if self._large else "")
         if self._rechoose or self._rearrange:
             self._rechoose = self._rearrange = False
             # The newest chunk that a node holds shows whether it is a source now.
             self._is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
             needed = self._chain.arrange(
-                now, self.members.values(), is_source=self._is_source, large=self._large
+                now, self.members.values(), is_source=self._is_source, large=self.sources.large
             )
             for address in (
                 [] if done else [a for a in needed if a not in self.members and a not in self.avoided()]
@@ -159,7 +157,7 @@ class Neighbourhood:
             if follows is not self.sources.predecessor and not done:
                 place = f"after {self._chain.follows}" + (", aside" if self._chain.aside else "")
                 log.debug("a new place in the chain", extra={"digest": self._digest, "why": place})
-            self.sources.predecessor = None if done or (self._chain.aside and self._large) else follows
+            self.sources.predecessor = None if done or (self._chain.aside and self.sources.large) else follows
             self.sources.passed_by = (
                 []
                 if self._chain.aside
@@ -181,7 +179,7 @@ class Neighbourhood:
             # The follower hears first, since it has the most of what this node has read.
             orphan = 0 < self.orphan_until - now < (float("inf") if n.follows else TICK)
             shuns, redirect = chain.shunned.get(n.address, Aside.NO), redirect_for(n, members)
-            eager = n.wanted and bool(before or shuns or sources.needy or n.pinned or n is sources.shortcut)
+            eager = n.wanted and bool(before or shuns or sources.needy or n.pinned)
             delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
             place = (shuns, chain.aside, redirect, n.follows and (chain.before, chain.tail))
             urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay, place)
@@ -189,7 +187,7 @@ class Neighbourhood:
             news = (offer if n.swarms else stock.have) & ~n.told_offer & ~n.have
             unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
             # It can't have a torrent ready for a chunk unless it has said so.
-            asking = n.taking & ~n.told_taking & ~n.live and n.swarms
+            asking = n.refused_us & ~n.told_taking
             if not (n.due or urgent != n.told or asking or (waits and (news or unlisted))):
                 continue
             n.due, n.told, n.listed = False, urgent, n.listed | unlisted
@@ -222,6 +220,8 @@ class Neighbourhood:
                 chain.tail,
                 int(self._pace.rate()),
                 redirect,
+                large=sources.large,
+                refused=to_bytes(n.refused_us),
             )
             self._network.tell(n.address, state)
 
@@ -263,7 +263,9 @@ class Neighbourhood:
         place = state.shuns, state.aside, state.before, state.tail, state.redirect
         self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail, n.redirect)
         n.shuns, n.aside, n.before, n.tail, n.redirect = place
+        n.refused = to_bits(state.refused) & n.takes
         self.needs_coordinator |= state.orphan
+        self.sources.large |= state.large and n.local
         self._stock.learn(state.chunks, state.seal)
 
 

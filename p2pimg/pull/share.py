@@ -163,7 +163,7 @@ class Share:
             if exchange:
                 exchange.fetch(now)
                 exchange.seed(now)
-            around.tell(now, exchange.coming if exchange else 0, exchange.live if exchange else 0)
+            around.tell(now, exchange.coming if exchange else 0, exchange.open if exchange else 0)
             if self._dirty:
                 await asyncio.sleep(0)
             else:

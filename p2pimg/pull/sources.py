@@ -34,7 +34,7 @@ FIRST_TRIAL = 2.0
 class Sources:
     def __init__(self, address: str, count: int) -> None:
         self.predecessor: Neighbour | None = None
-        self.shortcut: Neighbour | None = None
+        self.large = False
         self.passed_by: list[Neighbour] = []  # would be the predecessor, had one of us not stepped aside
         self.busy = False
         self.needy = False
@@ -56,7 +56,7 @@ class Sources:
             common |= n.offer & ~n.scarce
         unstarted = lowest(known & ~have, WINDOW) & ~coming
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
-        if self.shortcut and not self._small:
+        if self.large and not self._small:
             self.busy, self.needy = False, True
             yield from self._from_all(unstarted, awake, adrift=adrift)
             return

@@ -24,6 +24,9 @@ _POLL = 0.5
 
 
 class Watcher(Protocol):
+    def torrent_ready(self, index: int) -> None:
+        """Called with TLS only. A plain torrent is ready for whoever connects after `add`."""
+
     def bytes_arrived(self, index: int) -> None: ...
 
     def chunk_arrived(self, index: int) -> None:
@@ -184,6 +187,7 @@ class Swarm:
             torrent.handle.connect_peer(tuple(address))
         if self.tls:
             torrent.handle.resume()
+            torrent.watcher.torrent_ready(torrent.index)
 
     def _on_finished(self, alert: Any) -> None:
         if (torrent := self._torrent_of(alert)) and not torrent.seed:
