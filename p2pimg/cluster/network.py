@@ -234,7 +234,10 @@ class Network:
         socket = web.WebSocketResponse(
             max_msg_size=wire.MAX_MESSAGE, compress=False, heartbeat=60, timeout=0.2
         )
-        await socket.prepare(request)
+        try:
+            await socket.prepare(request)
+        except ConnectionError:
+            return web.Response(status=400)  # the dialler has gone
         task = asyncio.current_task()
         assert task
         self._callers.add(task)
