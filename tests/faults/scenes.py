@@ -25,6 +25,8 @@ class Outcome(NamedTuple):
     resumes: int
     """Responses that ended early."""
     victims: tuple[Daemon, ...] = ()
+    unshared: float = 0
+    """Copies sent that no survivor held when the fault struck. A busy machine adds to them."""
 
 
 def _outcome(site: Site, began: float, size: int, pulls, victims=()) -> Outcome:
@@ -48,10 +50,17 @@ def takeover(
     pulls = site.begin([reader], "app")
     wait_for(lambda: site.registry.counts.requests["blob_get"] > 1, "the layer's GET", interval=0.005)
     pulls |= site.begin([daemon for daemon in daemons if daemon is not reader], "app")
+    survivors = [daemon for daemon in daemons if daemon not in victims]
+
+    def held() -> int:
+        return max(sum(daemon.received().values()) for daemon in survivors)
+
+    wait_for(lambda: held() > size / 50, "a survivor to have a chunk", interval=0.2)
     site.await_sent(size / 3)
     for victim in victims:
         FAULTS[fault](site, victim)
-    return _outcome(site, began, size, (pulls[d] for d in daemons if d not in victims), victims)
+    unshared = max(0, site.sent() - held()) / size
+    return _outcome(site, began, size, map(pulls.get, survivors), victims)._replace(unshared=unshared)
 
 
 def staggered(site: Site, nodes: int, size: int) -> tuple[Outcome, int]:
