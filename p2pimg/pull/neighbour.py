@@ -42,7 +42,6 @@ class State(Call[None], array_like=True):
     takes: bytes = b""  # I am fetching these from you
     follows: bool = False  # you are my predecessor
     eager: bool = False  # I may take from you, so tell me of new chunks at once
-    busy: bool = False  # I can't start all that my predecessor offers
     invites: bool = False  # you may take my scarce chunks
     orphan: bool = False  # I have just given up the lease
     load: int = 0  # chunks that others are waiting for from me; 0 if my uplink is spare
@@ -87,7 +86,6 @@ class Neighbour:
     refused: int = 0
     follows: bool = False
     eager: bool = False
-    busy: bool = False
     invites: bool = False
     load: int = 0
     shuns: int = Aside.NO

@@ -1,8 +1,10 @@
 """One blob's neighbours: who they are, what they say, and what they are told."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from p2pimg.cluster.network import Network
 from p2pimg.cluster.ranking import Rings
@@ -25,6 +27,17 @@ _AVOID_FOR = 20.0
 _MAX_AVOIDED = 256
 _ENTRIES_AT_ONCE = 64
 _TINY = 64 << 10  # not worth an extra hop to spare its holder
+
+
+class _Stance(NamedTuple):
+    """The fields of a State that depend on who gets it, and whose change can't wait."""
+
+    follows: bool
+    eager: bool
+    invites: bool
+    orphan: bool
+    shuns: int
+    redirect: str
 
 
 class Neighbourhood:
@@ -130,100 +143,99 @@ class Neighbourhood:
 
     def choose(self) -> None:
         """Keep the nearest on each ring. A node that has everything wants nobody, and only answers."""
-        stock, me, now = self._stock, self._network.address, time.monotonic()
-        done = stock.complete
+        stock, now = self._stock, time.monotonic()
         if stock.layout.count > 1:
             self._chain.watch(now, stock.have, stock.scarce, self.sources.predecessor)
         if self._rechoose:
             rings = Rings(n.address for n in self.members.values() if n.local)
-            self._nearest = rings.neighbours(me)
+            self._nearest = rings.neighbours(self._network.address)
         if self._rechoose or self._rearrange:
             self._rechoose = self._rearrange = False
-            # The newest chunk that a node holds shows whether it is a source now.
-            self._is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
-            needed = self._chain.arrange(
-                now, self.members.values(), is_source=self._is_source, large=self.sources.large
-            )
-            for address in (
-                [] if done else [a for a in needed if a not in self.members and a not in self.avoided()]
-            ):
-                self._add(address)
-            for tail in [n.tail for n in self.members.values() if n.pinned and not n.local and not done]:
-                if tail not in self.members and tail not in self.avoided() and (added := self._add(tail)):
-                    added.pinned, added.local = True, False
-            for n in self.members.values():
-                n.wanted = not done and (n.pinned or n.address in self._nearest or n.address in needed)
-            follows = self.members.get(self._chain.follows) or self.members.get(self._chain.before)
-            if follows is not self.sources.predecessor and not done:
-                place = f"after {self._chain.follows}" + (", aside" if self._chain.aside else "")
-                log.debug("a new place in the chain", extra={"digest": self._digest, "why": place})
-            self.sources.predecessor = None if done or (self._chain.aside and self.sources.large) else follows
-            self.sources.passed_by = (
-                []
-                if self._chain.aside
-                else [n for n in self.members.values() if n.address in needed and n is not follows]
-            )
-        for n in [n for n in self.members.values() if (done or not (n.wanted or n.taking)) and not n.linked]:
-            del self.members[n.address]
-            if n.heard or n.told:
-                self._network.tell(n.address, State(self._digest, self._stock.layout.size, Mood.BYE))
+            self._take_place(now)
+        for n in list(self.members.values()):
+            if (stock.complete or not (n.wanted or n.taking)) and not n.linked:
+                del self.members[n.address]
+                if n.heard or n.told:
+                    self._network.tell(n.address, State(self._digest, stock.layout.size, Mood.BYE))
+
+    def _take_place(self, now: float) -> None:
+        stock, chain, sources, members = self._stock, self._chain, self.sources, self.members
+        # The newest chunk that a node holds shows whether it is a source now.
+        self._is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
+        needed = chain.arrange(now, members.values(), is_source=self._is_source, large=sources.large)
+        if stock.complete:
+            sources.predecessor = None
+            for n in members.values():
+                n.wanted = False
+            return
+        foreign_tails = [n.tail for n in members.values() if n.pinned and not n.local and n.tail]
+        for address in (*needed, *foreign_tails):
+            new = address not in members and address not in self.avoided()
+            if new and (added := self._add(address)) and address in foreign_tails:
+                added.pinned, added.local = True, False
+        for n in members.values():
+            n.wanted = n.pinned or n.address in self._nearest or n.address in needed
+        follows = members.get(chain.follows) or members.get(chain.before)
+        if follows is not sources.predecessor and not sources.large:
+            details = {"digest": self._digest, "after": chain.follows, "aside": bool(chain.aside)}
+            log.debug("a new place in the chain", extra=details)
+        sources.predecessor = None if chain.aside and sources.large else follows
+        passed_by = [n for n in members.values() if n.address in needed and n is not follows]
+        sources.passed_by = [] if chain.aside else passed_by
 
     def tell(self, now: float, coming: int, live: int) -> None:
-        stock, sources, chain, members = self._stock, self.sources, self._chain, self.members.values()
+        """News goes at once to those who wait for it, and to the others with their keep-alive."""
+        stock, chain, members = self._stock, self._chain, self.members.values()
         scarce = stock.scarce if stock.layout.size > _TINY else 0
         self._invitations.decide(now, scarce, members)
-        offer = stock.have | live
         for n in members:
-            before, invites = n is sources.predecessor, n is self._invitations.guest
-            follows = before and bool(n.taking or not self._is_source)
-            # The follower hears first, since it has the most of what this node has read.
-            orphan = 0 < self.orphan_until - now < (float("inf") if n.follows else TICK)
-            shuns, redirect = chain.shunned.get(n.address, Aside.NO), redirect_for(n, members)
-            eager = n.wanted and bool(before or shuns or sources.needy or n.pinned)
-            delay = n.follows and (sources.busy, stock.layout.count == 1 and coming)
-            place = (shuns, chain.aside, redirect, n.follows and (chain.before, chain.tail))
-            urgent = (n.wanted, follows, eager, invites, orphan, stock.complete, delay, place)
-            waits = n.eager or invites
-            news = (offer if n.swarms else stock.have) & ~n.told_offer & ~n.have
+            stance = self._stance(now, n)
+            for_follower = n.follows and (chain.before, chain.tail, stock.layout.count == 1 and coming)
+            urgent = (stance, n.wanted, stock.complete, chain.aside, for_follower)
+            offer = stock.have | live if n.swarms else stock.have
             unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
-            # It can't have a torrent ready for a chunk unless it has said so.
-            asking = n.refused_us & ~n.told_taking
-            if not (n.due or urgent != n.told or asking or (waits and (news or unlisted))):
+            awaited = (n.eager or stance.invites) and (unlisted or offer & ~n.told_offer & ~n.have)
+            if not (n.due or urgent != n.told or awaited or n.refused_us & ~n.told_taking):
                 continue
             n.due, n.told, n.listed = False, urgent, n.listed | unlisted
-            n.told_offer, n.told_taking = offer if n.swarms else stock.have, n.taking
+            n.told_offer, n.told_taking = offer, n.taking
+            load = sum(_load_of(other, stock.have) for other in members if other is not n)
             state = State(
                 self._digest,
                 stock.layout.size,
                 Mood.LINKED if n.wanted or n.taking else Mood.WILLING,
                 self._zone,
                 self.swarm,
-                to_bytes(stock.known),
-                to_bytes(stock.have),
-                to_bytes(scarce),
-                to_bytes(coming),
-                to_bytes(live),
-                to_bytes(n.taking),
-                follows,
-                eager,
-                sources.busy,
-                invites,
-                orphan,
-                0
-                if self._pace.idle()
-                else sum(_load_of(other, stock.have) for other in members if other is not n),
-                stock.seal,
-                [stock.chunks[index] for index in indexes(unlisted)],
-                shuns,
-                chain.aside,
-                chain.before,
-                chain.tail,
-                int(self._pace.rate()),
-                redirect,
-                large=sources.large,
+                known=to_bytes(stock.known),
+                have=to_bytes(stock.have),
+                scarce=to_bytes(scarce),
+                coming=to_bytes(coming),
+                live=to_bytes(live),
+                takes=to_bytes(n.taking),
                 refused=to_bytes(n.refused_us),
+                load=0 if self._pace.idle() else load,
+                rate=int(self._pace.rate()),
+                seal=stock.seal,
+                chunks=[stock.chunks[index] for index in indexes(unlisted)],
+                aside=chain.aside,
+                before=chain.before,
+                tail=chain.tail,
+                large=self.sources.large,
+                **stance._asdict(),
             )
             self._network.tell(n.address, state)
+
+    def _stance(self, now: float, n: Neighbour) -> _Stance:
+        before, shuns = n is self.sources.predecessor, self._chain.shunned.get(n.address, Aside.NO)
+        return _Stance(
+            follows=before and bool(n.taking or not self._is_source),
+            eager=n.wanted and bool(before or shuns or self.sources.needy or n.pinned),
+            invites=n is self._invitations.guest,
+            # The follower hears first, since it has the most of what this node has read.
+            orphan=0 < self.orphan_until - now < (math.inf if n.follows else TICK),
+            shuns=shuns,
+            redirect=redirect_for(n, self.members.values()),
+        )
 
     def leave(self, mood: Mood) -> None:
         for address in self.members:
@@ -258,7 +270,7 @@ class Neighbourhood:
         n.swarms = n.local and bool(self.swarm) and state.swarm == self.swarm and n.repairs < 3
         sets = (state.known, state.have, state.scarce, state.coming, state.live, state.takes)
         n.known, n.have, n.scarce, n.coming, n.live, n.takes = (to_bits(bits) & everything for bits in sets)
-        n.follows, n.eager, n.busy, n.invites = state.follows, state.eager, state.busy, state.invites
+        n.follows, n.eager, n.invites = state.follows, state.eager, state.invites
         n.load, n.rate, n.complete = state.load, state.rate, n.have == everything
         place = state.shuns, state.aside, state.before, state.tail, state.redirect
         self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail, n.redirect)

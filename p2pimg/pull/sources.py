@@ -36,7 +36,6 @@ class Sources:
         self.predecessor: Neighbour | None = None
         self.large = False
         self.passed_by: list[Neighbour] = []  # would be the predecessor, had one of us not stepped aside
-        self.busy = False
         self.needy = False
         self._small = count == 1
         self._dice = random.Random(address)
@@ -57,7 +56,7 @@ class Sources:
         unstarted = lowest(known & ~have, WINDOW) & ~coming
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
         if self.large and not self._small:
-            self.busy, self.needy = False, True
+            self.needy = True
             yield from self._from_all(unstarted, awake, adrift=adrift)
             return
         lost = self.predecessor is None or (self.predecessor.heard and not before)
@@ -81,7 +80,6 @@ class Sources:
             if source:
                 coming |= bit
                 yield index, source
-        self.busy = bool(before and (before.offer & known & ~have & ~coming).bit_count() >= BACKLOG)
         self.needy = self._small or lost or adrift or slow or bool(ahead)
 
     def _from_all(
