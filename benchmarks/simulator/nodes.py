@@ -15,9 +15,10 @@ from p2pimg.oci.chunks import Layout, indexes
 from p2pimg.oci.digest import Digest
 from p2pimg.pull.chain import Pace
 from p2pimg.pull.exchange import REPAIR_AFTER, REPAIR_PATIENTLY_AFTER
-from p2pimg.pull.neighbour import Mood, Neighbour, State
+from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
 from p2pimg.pull.seeker import STALLED_AFTER
+from p2pimg.pull.sources import BEHIND
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.suspects import Suspects
 
@@ -48,7 +49,7 @@ class Node:
         self.suspects = Suspects()
         self.first_cell = number * world.cells_per_node
         self.read = 0.0
-        self.pace = Pace(lambda: world.rates[number])
+        self.pace = Pace(lambda: world.rates[number], lambda: world.idle[number])
 
     def tell(self, address: str, state: State) -> None:
         self.contacted.add(address)
@@ -77,7 +78,7 @@ class _Stock(Stock):
 
 @dataclass(slots=True)
 class _Download:
-    ready: float  # when its source was first seen to hold it all; 0 until then
+    ready: float  # since when it could have come; 0 until then
     flows: list[tuple[Neighbour, int]]  # from its source, and perhaps from others
 
 
@@ -109,6 +110,7 @@ class Transfers:
         self.swarming &= keep
         for source, flow in self.downloads.pop(index).flows:
             source.taking &= keep
+            source.refused_us &= keep
             self._world.close(flow)
 
     def progressed(self, download: _Download) -> float:
@@ -128,15 +130,24 @@ class Transfers:
                 self._abandon(index)
                 if other := sources.second_source(index, neighbours.values(), desperate=True):
                     self.begin(index, other, repair=True)
-            elif (source.have & bit or source.aside) and self.swarming & bit:
-                download.ready = download.ready or now
-                lateness = (now - download.ready) / (2 + 3 * self._typical)
-                if (source.aside and not helped) or lateness > 1:
-                    desperate = lateness > 2 and not self._around.aside
-                    other = sources.second_source(index, neighbours.values(), desperate=desperate)
-                    if other and not other.taking & bit:
-                        download.ready = now
-                        download.flows.append(self._open(index, other))
+            elif self.swarming & bit:
+                self._help_if_late(now, index, download)
+
+    def _help_if_late(self, now: float, index: int, download: _Download) -> None:
+        around, source, bit = self._around, download.flows[0][0], 1 << index
+        neighbours = around.members.values()
+        shunned = source.aside == Aside.SLOW and source is not around.sources.predecessor
+        overtaken = (self._share.stock.have >> index).bit_count() >= BEHIND
+        if shunned or overtaken or any(n.have & bit and (n is source or not n.load) for n in neighbours):
+            download.ready = download.ready or now
+            lateness = (now - download.ready) / (1 if overtaken else 2 + 3 * self._typical)
+            if (shunned and len(download.flows) == 1) or lateness > 1:
+                other = around.sources.second_source(
+                    index, neighbours, desperate=lateness > 2 and not around.aside
+                )
+                if other and not other.taking & bit:
+                    download.ready = now
+                    download.flows.append(self._open(index, other))
 
     def _abandon(self, index: int) -> None:
         self.end(index)
@@ -146,6 +157,7 @@ class Transfers:
         share, world = self._share, self._world
         peer, layout, cell = world.nodes[source.address], share.layer.layout, share.layer.first_cell + index
         source.taking |= 1 << index
+        source.refused_us |= 1 << index & ~source.live if source.swarms else 0
         flow = world.links.open(
             share.node.first_cell + cell,
             peer.first_cell + cell,

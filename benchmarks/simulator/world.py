@@ -98,7 +98,9 @@ class World:
         self.links = Links(up, down, self.registry_cell + 1, model.step)
         self.links.held[self.registry_cell] = ENDLESS
         self.rates: list[float] = []  # bytes that each node has received in the last second
-        self._received = deque([self.links.received.copy()], maxlen=round(1 / neighbourhood.TICK))
+        self.idle: list[bool] = []  # whether it has sent less than a third of the most that it has moved
+        self._peaks = np.zeros(len(down))
+        self._totals = deque([np.zeros((2, len(down)))], maxlen=round(1 / neighbourhood.TICK) + 1)
 
     def ask(self, rule: Callable[[float, str, Any], Any], node: Node, call: object) -> Any:
         self.calls += 1
@@ -146,8 +148,10 @@ class World:
                 node.refuse(state, sender)
 
     def _tick(self, number: int) -> None:
-        self.rates = (self.links.received - self._received[0]).tolist()
-        self._received.append(self.links.received.copy())
+        self._totals.append(np.array([self.links.received, self.links.sent]))
+        received, sent = self._totals[-1] - self._totals[0]
+        self._peaks = np.max([self._peaks, received, sent], axis=0)
+        self.rates, self.idle = received.tolist(), (sent < self._peaks / 3).tolist()
         for share in list(self._ticking):
             if not share.node.alive or (share.stock.complete and not share.around.members):
                 del self._ticking[share]

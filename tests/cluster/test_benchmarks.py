@@ -33,6 +33,12 @@ def test_a_simulated_rollout_survives_slow_nodes_and_churn():
     assert run["upstream_copies"] < 2
 
 
+def test_a_large_simulated_swarm_finishes_with_few_peers_each():
+    run = simulate(Model(80, layers=(6 * MB,), rate=5 * MB, spread=0.1))
+    assert (run["unfinished"], run["upstream_copies"]) == (0, 1)
+    assert run["most_peers"] <= 40
+
+
 def test_overlapping_permits_are_counted():
     assert load.most_at_once([(0, 3), (1, 2), (2, 4), (2.5, 2.6), (5, 6)]) == 3
 

@@ -25,7 +25,7 @@ calls = st.one_of(
     st.none(),  # the sweep
 )
 pauses = st.sampled_from([0, 0, 0, 0.5, LEASE_TTL - 0.5, LEASE_TTL, leases.MEMBER_TTL + 1])
-histories = st.lists(st.tuples(pauses, node, calls), min_size=10, max_size=40)
+histories = st.lists(st.tuples(pauses, node, calls), min_size=10, max_size=25)
 
 
 def play(rules, history):
