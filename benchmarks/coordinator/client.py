@@ -24,6 +24,8 @@ from p2pimg.cluster.ranking import rank, slot_of
 from p2pimg.cluster.wire import Call, Frame, Hello, Unreachable
 from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Error, Unavailable
+from p2pimg.pull.permits import ClusterPermits
+from p2pimg.pull.tasks import Tasks
 
 _UPGRADE = (
     f"GET {wire.LINK_PATH} HTTP/1.1\r\nHost: peer\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
@@ -117,9 +119,10 @@ def _ranked(route: str, members: tuple[str, ...]) -> list[str]:
 class Client:
     """Has as much of cluster.Coordinators as the product's ClusterPermits needs."""
 
-    def __init__(self, address: str, members: Sequence[str], tls: ssl.SSLContext) -> None:
+    def __init__(self, address: str, members: Sequence[str], tls: ssl.SSLContext, tasks: Tasks) -> None:
         self.address, self.boot = address, f"{random.getrandbits(64):016x}"
         self.network = _Direct(self)
+        self.tasks, self.permits = tasks, ClusterPermits(self, tasks)
         self.links: dict[str, LightLink] = {}
         self.on_return: Callable[[str], None] = lambda member: None
         self._members, self._tls = tuple(members), tls

@@ -40,17 +40,16 @@ def serve(pipe: Connection, numbers: range, members: Sequence[str], key: str) ->
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()  # one pause here would count against thousands of clients
-    tls = Keys(key).client
-    clients = [Client(f"127.1.{number >> 8}.{number & 255}:5051", members, tls) for number in numbers]
-    uvloop.run(_obey(pipe, clients, random.Random(numbers.start)))
+    tls, tasks = Keys(key).client, Tasks()
+    clients = [Client(f"127.1.{number >> 8}.{number & 255}:5051", members, tls, tasks) for number in numbers]
+    uvloop.run(_obey(pipe, clients, tasks, random.Random(numbers.start)))
 
 
-async def _obey(pipe: Connection, clients: list[Client], rng: random.Random) -> None:
+async def _obey(pipe: Connection, clients: list[Client], tasks: Tasks, rng: random.Random) -> None:
     async def connect(some: list[Client]) -> None:
         for client in some:
             await client.connect()
 
-    tasks = Tasks()
     await asyncio.gather(*(connect(clients[first::_DIALS_AT_ONCE]) for first in range(_DIALS_AT_ONCE)))
     tasks.spawn(_stay_in_touch(clients))
     pipe.send(len(clients))
@@ -63,7 +62,7 @@ async def _obey(pipe: Connection, clients: list[Client], rng: random.Random) -> 
 
 async def _run(wave: Wave, clients: list[Client], tasks: Tasks, rng: random.Random) -> Journal:
     image, journal = Image(wave.name, wave.read_seconds), Journal()
-    pulls = [Pull(client, image, journal, tasks) for client in clients]
+    pulls = [Pull(client, image, journal) for client in clients]
     moments = sorted(wave.start + rng.uniform(0, wave.window) for _ in clients)
 
     async def begin(client: Client, pull: Pull, due: float) -> None:

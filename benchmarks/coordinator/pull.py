@@ -15,8 +15,6 @@ from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Rene
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error
 from p2pimg.oci.reference import Repository
-from p2pimg.pull.permits import ClusterPermits
-from p2pimg.pull.tasks import Tasks
 from p2pimg.upstream.permits import Urgency
 
 REGISTRY = "registry.test"
@@ -52,10 +50,9 @@ class Journal:
 
 
 class Pull:
-    def __init__(self, client: Client, image: Image, journal: Journal, tasks: Tasks) -> None:
+    def __init__(self, client: Client, image: Image, journal: Journal) -> None:
         self.reads: list[asyncio.Task[None]] = []
-        self._client, self._image, self._journal, self._tasks = client, image, journal, tasks
-        self._permits = ClusterPermits(client, tasks)
+        self._client, self._image, self._journal, self._tasks = client, image, journal, client.tasks
         self._facts: list[Fact] = []
         self._pulling: list[Digest] = []
         self._held: list[Digest] = []
@@ -149,7 +146,7 @@ class Pull:
 
     @asynccontextmanager
     async def _permit(self, urgency: Urgency) -> AsyncIterator[None]:
-        permit = await self._permits.acquire(self._image.repository, urgency)
+        permit = await self._client.permits.acquire(self._image.repository, urgency)
         began = time.monotonic()
         try:
             yield
