@@ -68,15 +68,14 @@ class Sources:
         for index in indexes(unstarted & offered):
             bit = 1 << index
             ready = [n for n in awake if n.offer & bit and _has_room(n)]
-            if before and before in ready and (before.have & bit or not any(n in ready for n in ahead)):
+            leaders = [n for n in ahead if n in ready and not n.scarce & bit]
+            if before and before in ready and (before.have & bit or not leaders):
                 source: Neighbour | None = before
             else:
                 others = [
-                    n
-                    for n in ready
-                    if adrift or n in ahead or self._may_take(n, bit, lost or (slow and _is_spare(n)))
+                    n for n in ready if adrift or self._may_take(n, bit, lost or (slow and _is_spare(n)))
                 ]
-                source = min(others, key=_burden, default=None)
+                source = min(leaders or others, key=_burden, default=None)
             if source:
                 coming |= bit
                 yield index, source
@@ -134,7 +133,7 @@ def _is_spare(n: Neighbour) -> bool:
 
 
 def _leads(n: Neighbour, predecessor: Neighbour, have: int) -> bool:
-    return n.local and (n.have & ~predecessor.have & ~have).bit_count() >= BEHIND
+    return n.local and (n.have & ~n.scarce & ~predecessor.have & ~have).bit_count() >= BEHIND
 
 
 def _has_room(n: Neighbour) -> bool:

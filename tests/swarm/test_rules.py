@@ -60,6 +60,13 @@ def test_a_source_is_spared_until_a_node_is_adrift():
     assert chosen(sources, [before, source], now=1 + ADRIFT_AFTER + 0.1) == {0: source, 1: source}
 
 
+def test_an_idle_neighbour_that_is_ahead_is_used_unless_it_is_the_source():
+    before, finished = neighbour(live=0b1), neighbour(have=ALL, load=0)
+    assert chosen(following(before), [before, finished])[0] is finished
+    before, source = neighbour(live=0b1), neighbour(have=ALL, scarce=ALL, load=0)
+    assert chosen(following(before), [before, source]) == {0: before}
+
+
 def test_a_large_swarm_takes_one_chunk_from_each_neighbour():
     neighbours = [neighbour(have=ALL) for _ in range(6)]
     sources = following(neighbours[0])
