@@ -1,7 +1,5 @@
 """Turns settings into the parts that the daemon runs."""
 
-
-
 from p2pimg import config
 from p2pimg.cluster.budget import Limits
 from p2pimg.cluster.coordinators import PROBED, Coordinators
