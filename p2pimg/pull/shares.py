@@ -16,6 +16,7 @@ from p2pimg.pull.parts import Parts
 from p2pimg.pull.seeker import ReadFor
 from p2pimg.pull.share import Community, Share
 from p2pimg.store.blob import Blob
+from p2pimg.store.loan import Gone
 
 MAX_SHARES = 1024
 _VOID_COOLDOWN = 1.0  # lets the news reach every node before anyone starts again
@@ -45,6 +46,8 @@ class Shares:
 
     def damaged(self, blob: Blob, error: Corrupt) -> None:
         """A file failed its check, or containerd deleted it. The next pull fetches what is lost."""
+        if not self._parts.cache.is_current(blob):
+            return  # it is being mended already
         share = self.active.get(blob.digest)
         known = not blob.finished and (not share or share.stock.failure)
         self._parts.traffic.corrupt["disk"] += not known and not blob.borrowed
@@ -99,6 +102,7 @@ class Shares:
             try:
                 extent = await blob.open((partial.stock.chunks if partial else await blob.chunks())[index])
             except Corrupt as error:
+                traffic.corrupt["disk"] += bool(blob.borrowed) and not isinstance(error, Gone)
                 self.damaged(blob, error)
                 raise web.HTTPNotFound from None
         response = web.StreamResponse(headers={"Content-Length": str(extent.length)})
