@@ -19,6 +19,7 @@ from p2pimg import __version__
 from p2pimg.admin.checkup import Checkup
 from p2pimg.admin.checkup_messages import Whereabouts
 from p2pimg.admin.health import Health
+from p2pimg.admin.heap import keep_trimmed
 from p2pimg.admin.import_upload import ImportUploads
 from p2pimg.admin.imports import Imports
 from p2pimg.admin.metrics import Metrics
@@ -127,6 +128,7 @@ class Daemon:
             ):
                 self._start(service.run())
             self._start(parts.cache.records.run())
+            self._start(keep_trimmed())
             self._start(self._follow_keys())
             self._start(self.imports.run())
             parts.tasks.spawn(self.uploads.recover())
