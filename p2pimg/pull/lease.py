@@ -76,10 +76,9 @@ class Lease:
         remaining = reader.unread().bit_count() * self._stock.layout.chunk_size
         if not pullers or self._renewal.epoch >= _MAX_EPOCH or remaining < max(2 * rate, 1):
             return None
+        # A busy node's sockets are full, and a handover would lose what they hold.
         if new.read - old.read > (new.reads - old.reads) * _BACKED_UP and remaining < _WORTH_ANY_WASTE:
-            return (
-                None  # this node is busy, so its sockets are full, and a handover would lose what they hold
-            )
+            return None
         if node_rate < self.best_rate / 4 or self.best_rate < self._expected / 2:
             return "its download is slow"
         backlog = (self._stock.scarce & ~self._around.held).bit_count()

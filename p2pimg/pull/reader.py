@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 RANGES = 4
 _SMALL = 16 << 20
 _RANGE_SECONDS = 2.0
+_SWARM_PATIENCE = 2.0
 
 
 class Reader:
@@ -47,6 +48,7 @@ class Reader:
         self._closed_total = self._closed_reads = 0
         self._claimed = 0  # by ranges with an end; the first GET claims only the chunk it is on
         self._held_back: Chunk | None = None
+        self._swarm_too_slow = False
         self._range_length = 0  # in chunks, once reading in parallel
 
     @property
@@ -63,7 +65,8 @@ class Reader:
 
     def unread(self) -> int:
         held_back = 1 << self._layout.last if self._held_back else 0
-        return self._layout.all & ~(self._stock.have | self._claimed | held_back | self._elsewhere())
+        elsewhere = 0 if self._swarm_too_slow else self._elsewhere()
+        return self._layout.all & ~(self._stock.have | self._claimed | held_back | elsewhere)
 
     async def run(self) -> None:
         try:
@@ -77,12 +80,18 @@ class Reader:
 
     async def _read_all(self) -> None:
         urgency = Urgency.SMALL if self._layout.size <= _SMALL else Urgency.BULK
+        traffic, reached, lagging_since = self._parts.traffic, 0.0, None
         while self._stock.have != self._layout.all:
             if run := self._next_run():
                 async with self._habits.turns.at(str(self._source[0]), self._layout.size):
                     await self._read(run, urgency, claim=bool(self._range_length))
+                reached, lagging_since = max(reached, traffic.rate), None
             else:
                 await self._stock.bell.wait(0.25)
+                # What is left may lie only with a slow predecessor. Then a second copy is the lesser cost.
+                now = time.monotonic()
+                lagging_since = (lagging_since or now) if traffic.rate < reached / 4 else None
+                self._swarm_too_slow |= now - (lagging_since or now) > _SWARM_PATIENCE
 
     def _next_run(self) -> range:
         unread = self.unread()
