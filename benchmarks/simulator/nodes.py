@@ -18,7 +18,6 @@ from p2pimg.pull.exchange import REPAIR_AFTER, REPAIR_PATIENTLY_AFTER
 from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
 from p2pimg.pull.seeker import STALLED_AFTER
-from p2pimg.pull.sources import BEHIND
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.suspects import Suspects
 
@@ -137,7 +136,7 @@ class Transfers:
         around, source, bit = self._around, download.flows[0][0], 1 << index
         neighbours = around.members.values()
         shunned = source.aside == Aside.SLOW and source is not around.sources.predecessor
-        overtaken = (self._share.stock.have >> index).bit_count() >= BEHIND
+        overtaken = around.sources.is_overtaken(index, self._share.stock.have)
         if shunned or overtaken or any(n.have & bit and (n is source or not n.load) for n in neighbours):
             download.ready = download.ready or now
             lateness = (now - download.ready) / (1 if overtaken else 2 + 3 * self._typical)

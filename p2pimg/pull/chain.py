@@ -6,8 +6,8 @@ The chain follows the first ring, from a source round to its *tail*, whose uplin
    it and follows the one before. If the same happens there, the fault is its own.
 2. A predecessor that is far behind its follower, such as a late joiner, is shunned too.
 3. A node that is shunned or at fault steps aside: it moves behind the tail, and behind the late ones
-   that are there already, where it holds nobody up. In a large swarm that is too far away, and it takes
-   from all its neighbours instead.
+   that are there already, where it holds nobody up.
+4. A large swarm needs none of this, since its nodes take from all their neighbours.
 """
 
 from collections.abc import Callable, Collection
@@ -86,10 +86,10 @@ class Chain:
         self.shunned = {address: why for address, why in self.shunned.items() if address in local}
         if self.before in local and self._pace.is_slow(now, self.before):
             self.shunned[self.before] = Aside.SLOW
-        if self._pace.at_fault(now):
+        if large or self._pace.at_fault(now):
             self.shunned.clear()
         verdicts = [Aside.SLOW * self._pace.at_fault(now), *(n.shuns for n in local.values())]
-        self.aside = Aside.NO if is_source else max(verdicts)
+        self.aside = Aside.NO if is_source or large else max(verdicts)
         rings, needed = Rings(local), []
         while (passed := local.get(rings.predecessor(self._address, 0))) and (
             passed.aside or passed.address in self.shunned
@@ -101,9 +101,7 @@ class Chain:
             self.tail = self.before
         elif (before := local.get(self.before)) and before.tail:
             self.tail = before.tail
-        if self.aside and large:
-            self.follows = ""
-        elif self.aside and self.tail not in ("", self._address):
+        if self.aside and self.tail not in ("", self._address):
             end = local.get(self._line[-1] if self._line else self.tail)
             if self._line and not end:
                 self._line.clear()

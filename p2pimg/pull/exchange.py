@@ -15,7 +15,7 @@ from p2pimg.oci.errors import Corrupt, Error, NotFound
 from p2pimg.pull.neighbour import Aside, Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
-from p2pimg.pull.sources import BACKLOG, BEHIND
+from p2pimg.pull.sources import BACKLOG
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Inflow
@@ -86,7 +86,7 @@ class Exchange:
                 continue
             gone = neighbours.get(source.address) is not source or not source.offer & bit
             shunned = source.aside == Aside.SLOW and source is not sources.predecessor
-            overtaken = (self._stock.have >> index).bit_count() >= BEHIND
+            overtaken = sources.is_overtaken(index, self._stock.have)
             ours = (source.have & bit and now - swarm.last_progress > 1) or source.silent > 6
             if gone and not download.helpers:
                 self._end(index, keep_torrent=False)

@@ -144,7 +144,7 @@ class Neighbourhood:
     def choose(self) -> None:
         """Keep the nearest on each ring. A node that has everything wants nobody, and only answers."""
         stock, now = self._stock, time.monotonic()
-        if stock.layout.count > 1:
+        if stock.layout.count > 1 and not self.sources.large:
             self._chain.watch(now, stock.have, stock.scarce, self.sources.predecessor)
         if self._rechoose:
             rings = Rings(n.address for n in self.members.values() if n.local)
@@ -179,7 +179,7 @@ class Neighbourhood:
         if follows is not sources.predecessor and not sources.large:
             details = {"digest": self._digest, "after": chain.follows, "aside": bool(chain.aside)}
             log.debug("a new place in the chain", extra=details)
-        sources.predecessor = None if chain.aside and sources.large else follows
+        sources.predecessor = follows
         passed_by = [n for n in members.values() if n.address in needed and n is not follows]
         sources.passed_by = [] if chain.aside else passed_by
 

@@ -97,6 +97,10 @@ class Sources:
                 allowed, unstarted = allowed & ~(1 << index), unstarted & ~(1 << index)
                 yield index, n
 
+    def is_overtaken(self, index: int, have: int) -> bool:
+        """A sign of trouble in a chain, where chunks arrive in order."""
+        return not self.large and (have >> index).bit_count() >= BEHIND
+
     def second_source(
         self, index: int, neighbours: Collection[Neighbour], *, desperate: bool
     ) -> Neighbour | None:
