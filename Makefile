@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest
+# One more than the cores, since many tests only wait for a shaped link or a deadline.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 # libtorrent has wheels for these versions only.
 SUITABLE := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
@@ -25,7 +27,7 @@ demo: $(VENV)/.run
 # Tests marked `alone` would starve the others, so they get a pass of their own. A pass may have
 # nothing to run (status 5) when ARGS selects tests, but not both.
 test: $(VENV)/.dev
-	@$(PYTEST) -m "not alone" --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS); shared=$$?; \
+	@$(PYTEST) -m "not alone" --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile $(ARGS); shared=$$?; \
 	$(PYTEST) -m alone $(ARGS); alone=$$?; \
 	case $$shared,$$alone in 0,0 | 0,5 | 5,0) ;; *) exit 1 ;; esac
 

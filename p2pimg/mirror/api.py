@@ -42,7 +42,16 @@ class Mirror:
         if self._trusted:
             app.router.add_get(tokens.PATH, self._token)
             app.router.add_post(tokens.PATH, self._token)
-        app.on_response_prepare.append(_name_api)
+        app.on_response_prepare.append(self._on_headers)
+
+    async def _on_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Counted here, since a client that hangs up at the last byte cancels the rest of its handler."""
+        response.headers["Docker-Distribution-API-Version"] = "registry/2.0"
+        if request.match_info.handler == self._handle:
+            match = _PATH.fullmatch(request.path)
+            self._puller.parts.traffic.client_requests[
+                match["kind"] if match else "other", response.status
+            ] += 1
 
     async def _token(self, request: web.Request) -> web.Response:
         try:
@@ -65,7 +74,6 @@ class Mirror:
             response = _error(500, "UNKNOWN", "an internal error; see the daemon's log")
         finally:
             self.open_requests -= 1
-        self._puller.parts.traffic.client_requests[kind, response.status] += 1
         return response
 
     async def _route(self, request: web.Request, match: re.Match[str] | None) -> web.StreamResponse:
@@ -125,10 +133,6 @@ class Mirror:
             following |= {"ns": request.query["ns"]} if "ns" in request.query else {}
             headers["Link"] = f'<{request.rel_url.raw_path}?{urlencode(following)}>; rel="next"'
         return web.Response(status=listing.status, body=listing.body, headers=headers)
-
-
-async def _name_api(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers["Docker-Distribution-API-Version"] = "registry/2.0"
 
 
 def _challenge(request: web.Request, service: str, message: str, name: str | None = None) -> web.Response:

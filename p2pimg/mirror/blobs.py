@@ -80,13 +80,13 @@ class BlobResponder:
     async def _send(
         self, request: web.Request, response: web.StreamResponse, portion: Extent | bytes
     ) -> None:
+        # Counted first: a client that hangs up at the last byte cancels what would follow.
+        self._traffic.sent["client"] += portion.length if isinstance(portion, Extent) else len(portion)
         if isinstance(portion, Extent):
             await send_extent(request.transport, portion)
-            self._traffic.sent["client"] += portion.length
         else:
             async with asyncio.timeout(CLIENT_SILENCE):
                 await response.write(portion)
-            self._traffic.sent["client"] += len(portion)
 
     def _cut_short(self, digest: Digest, error: Exception) -> None:
         details = {"digest": digest, "error": str(error)}

@@ -107,6 +107,7 @@ def test_moving_and_purging_reach_a_node_that_was_down(tmp_path):
         third.terminate()
         first.cli("purge", name, check=False)
         third.start()
+        wait_for(lambda: not is_served(third, "app/manifests/dev"), "the returning node to hear of the purge")
         for daemon in daemons:
             assert not is_served(daemon, "app/manifests/dev")
             for path in (
