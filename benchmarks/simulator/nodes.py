@@ -109,7 +109,6 @@ class Transfers:
         self.swarming &= keep
         for source, flow in self.downloads.pop(index).flows:
             source.taking &= keep
-            source.refused_us &= keep
             self._world.close(flow)
 
     def progressed(self, download: _Download) -> float:
@@ -156,7 +155,6 @@ class Transfers:
         share, world = self._share, self._world
         peer, layout, cell = world.nodes[source.address], share.layer.layout, share.layer.first_cell + index
         source.taking |= 1 << index
-        source.refused_us |= 1 << index & ~source.live if source.swarms else 0
         flow = world.links.open(
             share.node.first_cell + cell,
             peer.first_cell + cell,

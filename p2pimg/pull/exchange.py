@@ -52,7 +52,6 @@ class Exchange:
         self._downloads: dict[int, _Download] = {}
         self._torrents: dict[int, Torrent] = {}
         self._needed_at: dict[int, float] = {}
-        self._was_live = 0
         self._unready = 0  # TLS torrents refuse everyone until they have their certificate
         self._checking = 0
         self._http_only = 0
@@ -76,6 +75,10 @@ class Exchange:
             now, stock.known, stock.have, self.coming, neighbours
         ):
             self._begin(now, index, source)
+        for n in neighbours:
+            for index in indexes(n.asking & n.live & ~self.live):
+                self._add(index, n.swarm_address)
+                n.asking &= ~(1 << index)
 
     def watch(self, now: float) -> None:
         """Finds another source for each chunk that is stuck, or far slower than the rest."""
@@ -110,11 +113,11 @@ class Exchange:
 
     def _add_helper(self, now: float, index: int, download: _Download, *, desperate: bool) -> None:
         other = self._around.sources.second_source(index, self._around.members.values(), desperate=desperate)
-        if other and other.swarms and not other.taking >> index & 1 and self._parts.swarm:
+        if other and other.swarms and (self.live & ~other.taking) >> index & 1 and self._parts.swarm:
             download.helpers.append(other)
             download.ready = now
             other.taking |= 1 << index
-            other.refused_us |= 1 << index & ~other.live
+            other.due = True
             self._parts.swarm.dial(self._torrents[index], other.swarm_address)
 
     def seed(self, now: float) -> None:
@@ -125,14 +128,9 @@ class Exchange:
         for n in takers:
             held = stock.have & ~n.have
             needed |= held & n.takes | (lowest(held, 2 * BACKLOG) if n.follows else 0)
-            for index in indexes(
-                n.refused & self.live if swarm else 0
-            ):  # a no-op for those dialled at the start
-                assert swarm
-                swarm.dial(self._torrents[index], n.swarm_address)
         for index in indexes(needed & ~self.live if swarm else 0):
             if stock.checked >> index & 1:
-                self._add(index, self._takers(1 << index), seed=True)
+                self._add(index, None)
             elif not self._checking >> index & 1:
                 self._checking |= 1 << index
                 self._tasks.spawn(self._check_before_seeding(index))
@@ -179,12 +177,11 @@ class Exchange:
     def _begin(self, now: float, index: int, source: Neighbour) -> None:
         bit, download = 1 << index, _Download(source, now, now)
         if source.swarms and not self._http_only & bit:
-            self._add(index, [source.swarm_address, *self._takers(bit)], seed=False)
-            source.refused_us |= bit & ~source.live
-        if not self.live & bit:
-            if not source.have & bit:
-                return
+            source.asking |= bit
+        elif source.have & bit:
             download.work = self._tasks.spawn(self._get(index, source))
+        else:
+            return
         self._downloads[index] = download
         self.coming |= bit
         source.taking |= bit
@@ -194,25 +191,16 @@ class Exchange:
             self.coming &= ~(1 << index)
             for source in (download.source, *download.helpers):
                 source.taking &= ~(1 << index)
-                source.refused_us &= ~(1 << index)
+                source.asking &= ~(1 << index)
             if not keep_torrent:
                 self._retire(index)
 
-    def _takers(self, bit: int) -> list[Address]:
-        """If they could know of the chunk before now, neighbours may be taking it without having said so."""
-        unsure = (self._was_live | self._stock.have) & bit
-        neighbours = [n for n in self._around.members.values() if n.swarms and not n.have & bit]
-        return [n.swarm_address for n in neighbours if n.takes & bit or (unsure and n.eager)]
-
-    def _add(self, index: int, dial: list[Address], *, seed: bool) -> None:
-        """A neighbour without the torrent refuses, and dials back when it adds it."""
+    def _add(self, index: int, source: Address | None) -> None:
+        """Only the taker dials: when two nodes dial each other at once, both connections can be lost."""
         swarm = self._parts.swarm
-        if swarm and (
-            torrent := swarm.add(self._blob, self._stock.chunks[index], self, seed=seed, dial=dial)
-        ):
+        if swarm and (torrent := swarm.add(self._blob, self._stock.chunks[index], self, source)):
             self._torrents[index] = torrent
             self.live |= 1 << index
-            self._was_live |= 1 << index
             self._unready |= swarm.tls << index
 
     def _retire(self, index: int) -> None:

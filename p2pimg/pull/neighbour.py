@@ -54,7 +54,7 @@ class State(Call[None], array_like=True):
     rate: int = 0  # bytes per second that I am receiving, of all blobs
     redirect: str = ""  # line up behind this node instead of me
     large: bool = False  # the swarm is; its first nodes joined before the coordinator could say so
-    refused: bytes = b""  # of `takes`: I dialled before you had the torrent, so dial me
+    asks: bytes = b""  # of `takes`: I am waiting for you to have the torrent
 
 
 def to_bytes(bits: int) -> bytes:
@@ -83,7 +83,7 @@ class Neighbour:
     coming: int = 0
     live: int = 0
     takes: int = 0
-    refused: int = 0
+    asks: int = 0
     follows: bool = False
     eager: bool = False
     invites: bool = False
@@ -96,11 +96,12 @@ class Neighbour:
     redirect: str = ""
     # What this node did:
     taking: int = 0
-    refused_us: int = 0
+    asking: int = 0
     listed: int = 0  # entries sent to it
     listed_before: int = 0
     told: tuple[object, ...] = ()
     told_offer: int = 0
+    told_live: int = 0
     told_taking: int = 0
     due: bool = False
     failures: int = 0

@@ -195,10 +195,11 @@ class Neighbourhood:
             offer = stock.have | live if n.swarms else stock.have
             unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
             awaited = (n.eager or stance.invites) and (unlisted or offer & ~n.told_offer & ~n.have)
-            if not (n.due or urgent != n.told or awaited or n.refused_us & ~n.told_taking):
+            opened = live & ~n.told_live & ~n.have & (-1 if n.follows else n.asks)
+            if not (n.due or urgent != n.told or awaited or opened or n.asking & ~n.told_taking):
                 continue
             n.due, n.told, n.listed = False, urgent, n.listed | unlisted
-            n.told_offer, n.told_taking = offer, n.taking
+            n.told_offer, n.told_live, n.told_taking = offer, live, n.taking
             load = sum(_load_of(other, stock.have) for other in members if other is not n)
             state = State(
                 self._digest,
@@ -212,7 +213,7 @@ class Neighbourhood:
                 coming=to_bytes(coming),
                 live=to_bytes(live),
                 takes=to_bytes(n.taking),
-                refused=to_bytes(n.refused_us),
+                asks=to_bytes(n.asking),
                 load=0 if self._pace.idle() else load,
                 rate=int(self._pace.rate()),
                 seal=stock.seal,
@@ -275,7 +276,7 @@ class Neighbourhood:
         place = state.shuns, state.aside, state.before, state.tail, state.redirect
         self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail, n.redirect)
         n.shuns, n.aside, n.before, n.tail, n.redirect = place
-        n.refused = to_bits(state.refused) & n.takes
+        n.asks = to_bits(state.asks) & n.takes
         self.needs_coordinator |= state.orphan
         self.sources.large |= state.large and n.local
         self._stock.learn(state.chunks, state.seal)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -128,17 +127,16 @@ class Swarm:
     def _stop(self) -> None:
         self._session = None  # its destructor waits for libtorrent's thread
 
-    def add(
-        self, blob: Blob, chunk: Chunk, watcher: Watcher, *, seed: bool, dial: Iterable[Address]
-    ) -> Torrent | None:
-        """None if there are too many. Peers given here are dialled at once; later ones wait for a tick."""
+    def add(self, blob: Blob, chunk: Chunk, watcher: Watcher, source: Address | None) -> Torrent | None:
+        """Takes the chunk from `source`, or seeds it. None if there are too many torrents."""
+        seed = source is None
         if len(self.torrents) >= MAX_TORRENTS or not self._session:
             return None
         params = describe(blob, chunk, self.secret, self.identity[0] if self.tls else None)
         params.have_pieces = [seed] * (len(chunk.pieces) // 20)
         params.flags |= 0 if seed else lt.torrent_flags.update_subscribe
         torrent = Torrent(params.ti.info_hashes().v1.to_bytes(), chunk.index, seed, watcher)
-        torrent.dialled.update(dial)
+        torrent.dialled.update([source] if source else [])
         if self.tls:  # it can't dial before it has its certificate
             params.flags |= lt.torrent_flags.paused
             torrent.late += torrent.dialled
@@ -149,6 +147,7 @@ class Swarm:
         return torrent
 
     def dial(self, torrent: Torrent, address: Address) -> None:
+        """Unlike the first source, a later one waits up to a second for libtorrent's tick."""
         if address not in torrent.dialled:
             torrent.dialled.add(address)
             if torrent.handle:

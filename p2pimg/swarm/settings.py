@@ -59,8 +59,8 @@ def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: in
         "close_redundant_connections": False,
         "smooth_connects": False,
         "connection_speed": 500,
-        # A peer that refused has no torrent yet, and dials us when it has. A retry would only race that.
-        "min_reconnect_time": 30,
+        "min_reconnect_time": 1,  # a source that had to start its torrent again is soon back
+        "max_failcount": 5,
         "peer_connect_timeout": 5,
         "handshake_timeout": 5,
         "stop_tracker_timeout": 0,
