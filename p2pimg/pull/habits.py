@@ -47,7 +47,7 @@ class Habits:
     def __init__(self) -> None:
         self._limited: dict[str, tuple[bool, float, float]] = {}  # the verdict, until when, and for how long
         self._trying = False
-        self.turns = Turns(4)
+        self.turns = Turns(3)
 
     async def limit_of(self, registry: str, first: Inflow, remaining: int, sample: Sampler) -> float | None:
         """Bytes per second, if the registry limits `first` to that and enough remains for it to matter."""

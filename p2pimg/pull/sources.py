@@ -156,20 +156,22 @@ class Invitations:
         self._backlog_since: float | None = None
         self._count_then = 0
         self._interval = FIRST_TRIAL
-        self._trial_until = 0.0
+        self._trial_until = self._followed_until = 0.0
         self._best_rate = 0.0
 
     def decide(self, now: float, scarce: int, neighbours: Collection[Neighbour]) -> None:
         pullers = [n for n in neighbours if n.local and n.heard and not n.complete and n.silent < QUIET]
         others = [n for n in pullers if not n.follows]
+        if len(others) < len(pullers):
+            self._followed_until = now + ADRIFT_AFTER
         if not scarce or not others:
             self.guest = None
             return
         best = max(others, key=lambda n: (n.have.bit_count(), n is self.guest))
         follower = max((n for n in pullers if n.follows), key=lambda n: n.have.bit_count(), default=None)
         if not follower:
-            # One that has not spoken yet may be the follower, and one that has finished has passed it on.
-            served = any(not n.heard or (n.follows and n.complete) for n in neighbours)
+            # One that has not spoken yet may be the follower, and one that has finished is passing it on.
+            served = now < self._followed_until or any(not n.heard for n in neighbours)
             self.guest = None if served else self.guest if self.guest in others else best
         elif (best.have & ~follower.have).bit_count() >= AHEAD or self._trial_is_due(now, scarce, follower):
             self.guest = best

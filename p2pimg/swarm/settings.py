@@ -20,7 +20,7 @@ OFFLINE = {
 
 def for_rate(rate: float) -> dict[str, int]:
     """Short queues keep a slow link's pieces moving hop to hop; a fast link starves without long ones."""
-    blocks = min(max(1 << int(rate * _QUEUE_SECONDS / _BLOCK).bit_length(), 16), 1024)
+    blocks = min(max(1 << int(rate * _QUEUE_SECONDS / _BLOCK).bit_length(), 8), 1024)
     return {
         "max_out_request_queue": blocks,
         "send_buffer_watermark": max(blocks * _BLOCK // 4, 128 << 10),

@@ -88,6 +88,15 @@ def test_a_source_tries_a_second_neighbour_and_keeps_it_only_if_it_gets_ahead():
     assert guest_at(2.1 + 2 * FIRST_TRIAL) is other
 
 
+def test_a_source_whose_follower_has_finished_leaves_the_rest_to_it():
+    follower, other, invitations = neighbour(follows=True), neighbour(), Invitations()
+    invitations.decide(1, 0b1, [follower, other])
+    invitations.decide(1.5, 0b1, [other])
+    assert invitations.guest is None
+    invitations.decide(1.5 + ADRIFT_AFTER, 0b1, [other])
+    assert invitations.guest is other
+
+
 def fall_behind(chain, predecessor, since):
     predecessor.have = predecessor.taking = 0b111
     predecessor.rate = 3000
