@@ -83,5 +83,5 @@ class Lease:
             return "its download is slow"
         backlog = (self._stock.scarce & ~self._around.held).bit_count()
         sent = (new.node_sent - old.node_sent) / (new.time - old.time)
-        slow = sent < node_rate / 2 or any(n.shuns for n in pullers)
+        slow = sent < node_rate * (0.7 if any(n.shuns for n in pullers) else 0.5)
         return "its uplink can't keep up" if slow and len(pullers) > 1 and backlog > 2 else None

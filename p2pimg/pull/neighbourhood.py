@@ -13,7 +13,7 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.chain import Chain, Pace, redirect_for
 from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State, to_bits, to_bytes
-from p2pimg.pull.sources import LARGE_SWARM, Invitations, Sources
+from p2pimg.pull.sources import LARGE_SWARM, QUIET, Invitations, Sources
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
 
@@ -70,6 +70,12 @@ class Neighbourhood:
         for neighbour in self.members.values():
             held |= neighbour.have
         return held
+
+    @property
+    def expected(self) -> int:
+        """Chunks that are arriving at the predecessor."""
+        before = self.sources.predecessor
+        return before.coming if before and before.silent < QUIET else 0
 
     @property
     def aside(self) -> bool:

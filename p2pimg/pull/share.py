@@ -80,7 +80,9 @@ class Share:
         self._poke()
 
     def elsewhere(self) -> int:
-        return self.around.held | (self._exchange.moving(time.monotonic()) if self._exchange else 0)
+        """Chunks that the swarm will bring. Far down a chain, many have yet to reach the neighbours."""
+        moving = self._exchange.moving(time.monotonic()) if self._exchange else 0
+        return self.around.held | self.around.expected | moving
 
     def upstream_answered(self, source: tuple[Repository, Login], login_age: float) -> None:
         if not self.first_answer.done():
