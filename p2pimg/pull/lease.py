@@ -14,7 +14,8 @@ from p2pimg.pull.reader import Reader
 from p2pimg.pull.stock import Stock
 
 _SAMPLE = 0.25
-_SAMPLES = 8
+_FEWEST, _MOST = 8, 32  # samples to judge by
+_EVIDENCE = 6 << 20  # bytes; on a slow link, one late chunk would otherwise look like a slow node
 _RENEW_EVERY = 4  # samples
 _BACKED_UP = 96 << 10  # bytes found waiting at each read
 _WORTH_ANY_WASTE = 256 << 20
@@ -37,7 +38,7 @@ class Lease:
         self._expected = placement.rate
         self._parts, self._digest, self._stock, self._around = parts, digest, stock, around
         self._renewal = Renew(digest, placement.lease, parts.policy.zone)
-        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES + 1)
+        self._samples: deque[_Sample] = deque(maxlen=_MOST + 1)
 
     async def keep(self, reader: Reader, leaving: Callable[[], bool]) -> str:
         """Returns, with the reason, when the reader should stop."""
@@ -66,11 +67,14 @@ class Lease:
                 return reason
 
     def _bottleneck(self, reader: Reader) -> str | None:
-        if len(self._samples) <= _SAMPLES:
+        usual = max(self.best_rate, self._expected, self._parts.traffic.rate, 1)
+        count = min(max(int(_EVIDENCE / usual / _SAMPLE), _FEWEST), _MOST)
+        if len(self._samples) <= count:
             return None
-        old, new = self._samples[0], self._samples[-1]
+        samples = list(self._samples)[-count - 1 :]
+        old, new = samples[0], samples[-1]
         rate = (new.read - old.read) / (new.time - old.time)
-        node_rate = sum(sample.node_rate for sample in self._samples) / len(self._samples)
+        node_rate = sum(sample.node_rate for sample in samples) / len(samples)
         self.best_rate = max(self.best_rate, node_rate)
         pullers = [n for n in self._around.pullers() if n.heard]
         remaining = reader.unread().bit_count() * self._stock.layout.chunk_size

@@ -73,9 +73,9 @@ class Neighbourhood:
 
     @property
     def expected(self) -> int:
-        """Chunks that are arriving at the predecessor."""
+        """While chunks still reach the predecessor, all that have been cut may be on their way."""
         before = self.sources.predecessor
-        return before.coming if before and before.silent < QUIET else 0
+        return self._stock.known if before and before.coming and before.silent < QUIET else 0
 
     @property
     def aside(self) -> bool:
