@@ -17,19 +17,14 @@ from typing import Any
 
 import libtorrent as lt
 
+from p2pimg.swarm.settings import OFFLINE
 from tests.lab.client import LAYERS_AT_ONCE, Client, Pull
 from tests.lab.waiting import wait_for
 
 PORT = 6881
 PIECE = 64 << 10
 SETTINGS = {
-    # Nothing may look for the internet.
-    "enable_dht": False,
-    "enable_lsd": False,
-    "enable_upnp": False,
-    "enable_natpmp": False,
-    "dht_bootstrap_nodes": "",
-    "webtorrent_stun_server": "",
+    **OFFLINE,
     # Tuned for a fast start on a local network; the defaults would make a straw man.
     "enable_incoming_utp": False,
     "enable_outgoing_utp": False,
