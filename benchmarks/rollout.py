@@ -70,7 +70,7 @@ def _watch(where: Site, entry: Entry) -> Figures:
     received_before, crossed_before = received(), crossed()
     cpu_before = [process.cpu_seconds() for process in entry.processes]
     with (
-        Sampler(where.registry.open_connections, 0.1) as connections,
+        Sampler(where.registry.open_connections, 0.5) as connections,
         Sampler(lambda: [node.traffic() for node in where.nodes], RATE_WINDOW) as links,
         Sampler(lambda: max((process.heap_bytes() for process in entry.processes), default=0), 1) as heap,
         MachineLoad() as machine,

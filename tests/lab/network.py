@@ -148,6 +148,7 @@ class Network:
             # A bridge otherwise takes the lowest address among its ports, which changes as hosts come and go.
             self.hub.batch("ip", "link set core address 02:00:00:00:00:01")
             self.hub.bring_up("core")
+            self._switch_off_firewall()
         except BaseException:
             self.__exit__()
             raise
@@ -195,6 +196,12 @@ class Network:
     def zone_traffic(self, zone: str) -> Traffic:
         """What has left and entered a zone."""
         return self.hub.traffic(f"{self._zones[zone]}-out")
+
+    def _switch_off_firewall(self) -> None:
+        """With br_netfilter loaded, the bridge would spend processor time on every packet."""
+        with self.hub.entered():
+            for setting in Path("/proc/sys/net/bridge").glob("bridge-nf-call-*"):
+                setting.write_text("0")
 
     def _zone_bridge(self, zone: str) -> str:
         if zone not in self._zones:
