@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import libtorrent as lt
 
 from p2pimg.oci.address import Address
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.chunks import Chunk
 from p2pimg.oci.errors import Error
 from p2pimg.store.blob import Blob
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_TORRENTS = 1024
 _POLL = 0.5
+_HURRY_FOR = 5.0
 
 
 class Watcher(Protocol):
@@ -68,7 +70,7 @@ class Swarm:
         self._session: Any = None
         self._totals = 0, 0, 0
         self._polled = time.monotonic()
-        self._rate = 0.0
+        self._rate = self._hurried_until = 0.0
         self._tuning = settings.for_rate(0)
         self._handlers = {
             lt.torrent_finished_alert: self._on_finished,
@@ -115,7 +117,7 @@ class Swarm:
                 self._session.post_session_stats()
                 if self.torrents:
                     self._session.post_torrent_updates(0)
-                await asyncio.sleep(_POLL if self.torrents or self._rate > 1000 else 1)
+                await asyncio.sleep(until_beat(_POLL if self.torrents or self._rate > 1000 else 1))
                 self._drain(ours)
         finally:
             loop.remove_reader(ours.fileno())
@@ -221,6 +223,16 @@ class Swarm:
         if max(sent, received) or not self.torrents:
             self._rate = max(max(sent, received) / max(now - self._polled, _POLL), self._rate * 0.8)
         self._totals, self._polled = totals, now
-        if (sent or received) and (tuning := settings.for_rate(self._rate)) != self._tuning:
+        if sent or received:
+            self._tune(now)
+
+    def hurry(self) -> None:
+        """This node is falling behind its source, so no window of its own may hold new connections back."""
+        now = time.monotonic()
+        self._hurried_until = now + _HURRY_FOR
+        self._tune(now)
+
+    def _tune(self, now: float) -> None:
+        if (tuning := settings.for_rate(self._rate, hurried=now < self._hurried_until)) != self._tuning:
             self._tuning = tuning
             self._session.apply_settings(tuning)

@@ -6,6 +6,7 @@ from p2pimg.oci.address import Address
 
 _BLOCK = 16 << 10
 _QUEUE_SECONDS = 0.03
+_SLOW = 16  # blocks
 
 # libtorrent's defaults contact the internet, so these must be given at construction.
 OFFLINE = {
@@ -18,14 +19,17 @@ OFFLINE = {
 }
 
 
-def for_rate(rate: float) -> dict[str, int]:
+def for_rate(rate: float, *, hurried: bool = False) -> dict[str, int]:
     """Short queues keep a slow link's pieces moving hop to hop; a fast link starves without long ones."""
     blocks = min(max(1 << int(rate * _QUEUE_SECONDS / _BLOCK).bit_length(), 8), 1024)
     return {
         "max_out_request_queue": blocks,
         "send_buffer_watermark": max(blocks * _BLOCK // 4, 128 << 10),
         "send_buffer_low_watermark": max(blocks * _BLOCK // 4, 32 << 10),
-        "send_not_sent_low_watermark": max(blocks * _BLOCK // 8, 16 << 10),
+        "send_not_sent_low_watermark": max(blocks * _BLOCK // 8, 128 << 10),
+        # With a window that never fills, Linux acknowledges every second packet; else once for each read.
+        # A slow link's packets come singly, so that is much of its cost. 0 leaves the size to Linux.
+        "recv_socket_buffer_size": blocks * _BLOCK // 4 if rate and blocks <= _SLOW and not hurried else 0,
     }
 
 
@@ -54,8 +58,11 @@ def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: in
         "tick_interval": 100,
         "whole_pieces_threshold": 0,
         "initial_picker_threshold": 0,
-        "request_queue_time": 1,
-        "allowed_fast_set_size": 0,
+        # Times a rate that is averaged over 5 s, and so far too low on a young connection.
+        "request_queue_time": 60,
+        # A taker that has caught up is choked. This spares it a round trip for each piece after that.
+        "allowed_fast_set_size": 64,
+        "send_redundant_have": False,
         "close_redundant_connections": False,
         "smooth_connects": False,
         "connection_speed": 500,
