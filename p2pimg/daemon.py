@@ -1,6 +1,7 @@
 """Puts the daemon together from its settings, runs it, and stops it cleanly."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -32,6 +33,7 @@ from p2pimg.listening import listen
 from p2pimg.logs import logging_to_stderr
 from p2pimg.mirror.api import Mirror
 from p2pimg.oci.address import Address
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Invalid
 from p2pimg.oci.manifest import Platform
 from p2pimg.pull.puller import Puller
@@ -46,6 +48,7 @@ log = logging.getLogger(__name__)
 
 _THREADS = 16
 _KEY_POLL = 2.0
+_YOUNG_OBJECTS = 10_000
 
 
 def run(settings: Settings) -> None:
@@ -55,6 +58,8 @@ def run(settings: Settings) -> None:
     if settings.containerd_root and not os.access(settings.containerd_root, os.X_OK):
         raise Invalid(f"--containerd-root: can't read the folder {settings.containerd_root}")
     keys = read_keys(settings)
+    gc.freeze()  # the imported modules would be searched for garbage again and again
+    gc.set_threshold(_YOUNG_OBJECTS)
     with logging_to_stderr(settings.log_level, settings.log_format), folder.claim(settings.folder):
         uvloop.run(_serve(settings, keys or [folder.node_secret(settings.folder)]))
 
@@ -210,7 +215,7 @@ class Daemon:
     async def _follow_keys(self) -> None:
         complaint = ""
         while True:
-            await asyncio.sleep(_KEY_POLL)
+            await asyncio.sleep(until_beat(_KEY_POLL))
             try:
                 texts = await asyncio.to_thread(read_keys, self.settings)
             except Error as error:

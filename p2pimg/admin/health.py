@@ -5,6 +5,7 @@ containerd never falls back from a mirror that hangs, but does from one that is 
 
 import asyncio
 import faulthandler
+import itertools
 import json
 import os
 import sys
@@ -13,6 +14,8 @@ import traceback
 from collections.abc import Callable
 
 from aiohttp import web
+
+from p2pimg.oci.beat import until_beat
 
 UNHEALTHY_AFTER = 10
 EXIT_AFTER = 30
@@ -45,14 +48,16 @@ class Health:
                 if not pool or pool.done():
                     self._stuck["disk access"] = 0
                     pool = loop.run_in_executor(None, bool)  # fails to return once every thread hangs
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(until_beat(2))
         finally:
             stop.set()
 
     def _watch(self, stop: threading.Event) -> None:
+        seconds = itertools.count()
         while not stop.wait(1):
             # A call that hangs with the interpreter's lock stops this thread too, but not faulthandler's.
-            faulthandler.dump_traceback_later(LOCKED_EXIT_AFTER, file=2, exit=True)
+            if next(seconds) % max(LOCKED_EXIT_AFTER // 10, 1) == 0:  # each time costs a new thread
+                faulthandler.dump_traceback_later(LOCKED_EXIT_AFTER, file=2, exit=True)
             for part in self._stuck:
                 self._stuck[part] += 1
                 if self._stuck[part] > (4 * EXIT_AFTER if part == "disk access" else EXIT_AFTER):

@@ -11,6 +11,7 @@ from p2pimg.cluster.network import Network, is_loopback
 from p2pimg.cluster.ranking import rank, slot_of
 from p2pimg.cluster.wire import Call, Unreachable
 from p2pimg.oci.address import Address
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Unavailable
 
 R = TypeVar("R")
@@ -20,6 +21,7 @@ SURVEYED = 6  # ranks that are asked before anyone goes to the registry
 PROBED = 64  # up to this many members are dialled ahead of need, so that dead ones cost a pull nothing
 _MAX_MEMBERS = 16384
 _MAX_MET = 256
+_CALM_ROUNDS = 6  # of probing, left out while no link changes
 # With more members than PROBED:
 _RANKED = 256
 _SWEPT_AT_ONCE = 32
@@ -52,6 +54,8 @@ class Coordinators:
         self._alone_since: float | None = None
         self._jitter = random.random()
         self._started = time.monotonic()
+        self._changes = 0
+        network.on_change.append(self._on_change)
         network.handlers.add(Introduce, self._on_introduce)
         self._update()
 
@@ -135,9 +139,20 @@ class Coordinators:
         async with asyncio.TaskGroup() as tasks:
             for name in self._names:
                 tasks.create_task(name.follow(lambda: bool(self._company())))
+            view = self._view()
             while True:
                 self._probe()
-                await asyncio.sleep(0.25 if self.settled.is_set() else 0.02)
+                await asyncio.sleep(until_beat(0.25) if self.settled.is_set() else 0.02)
+                for _ in range(_CALM_ROUNDS):
+                    if view != (view := self._view()) or self.network.down or not self.settled.is_set():
+                        break
+                    await asyncio.sleep(until_beat(0.5))
+
+    def _view(self) -> tuple[int, int]:
+        return self._changes, len(self.network.links)
+
+    def _on_change(self) -> None:
+        self._changes += 1
 
     def _company(self) -> list[str]:
         """The other members that are up."""

@@ -27,6 +27,7 @@ Socket = aiohttp.ClientWebSocketResponse | web.WebSocketResponse
 
 TICK = 0.5
 SILENCE = 6  # ticks after a ping. Ticks, not seconds: a node that was stalled itself must not blame others
+REST = 20  # ticks between the pings of an idle link
 _MAX_QUEUED = 32 << 20
 _BATCH = 1 << 20
 
@@ -41,6 +42,7 @@ class Handlers:
     def add(self, kind: type[C], handler: Callable[[C, str], Any]) -> None:
         """The handler returns the answer, or a coroutine or future that gives it."""
         self._table[kind.__name__] = kind, handler
+        wire.prepare(kind)
 
     def start(self, call: Call[Any], caller: str) -> Any:
         return self._find(type(call).__name__)[1](call, caller)
@@ -104,9 +106,9 @@ class _Channel:
 class Answerer(_Channel):
     """The side that was dialled."""
 
-    def __init__(self, handlers: Handlers, caller: str) -> None:
+    def __init__(self, handlers: Handlers, caller: str, on_frame: Callable[[], object] = bool) -> None:
         super().__init__()
-        self._handlers, self._caller = handlers, caller
+        self._handlers, self._caller, self._on_frame = handlers, caller, on_frame
         self._running: dict[asyncio.Future[Any], int] = {}
         self._by_id: dict[int, asyncio.Future[Any]] = {}
 
@@ -118,6 +120,7 @@ class Answerer(_Channel):
                 work.cancel()
 
     def _receive(self, frame: Frame) -> None:
+        self._on_frame()
         if frame.name == wire.CANCEL:
             if work := self._by_id.get(frame.id):
                 work.cancel()
@@ -197,13 +200,18 @@ class Link(_Channel):
         """True for one tick, when a ping has gone unanswered for a while."""
         return self._pinged == 2
 
-    def tick(self) -> bool:
+    def saw_life(self, boot: str) -> None:
+        """The peer has spoken on its own link. That is as good as a ping, unless an answer is awaited."""
+        if not self._waiting and self.hello and self.hello.boot == boot:
+            self._silent = 0
+
+    def tick(self, rest: int = REST) -> bool:
         """Call every TICK. False once the peer has stayed silent too long."""
         self.idle = 0 if self._waiting else self.idle + 1
         self._silent += 1
         if self._pinged:
             self._pinged += 1
-        elif self._silent >= (2 if self.idle < 4 else 20):
+        elif self._silent >= (2 if self.idle < 4 else rest):
             self._pinged = 1
             self._send(-1, "Ping", wire.encode(wire.Ping()))
         return self._pinged <= SILENCE

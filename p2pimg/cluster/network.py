@@ -17,9 +17,10 @@ from aiohttp import web
 from p2pimg import __version__
 from p2pimg.cluster import wire
 from p2pimg.cluster.keys import Keys
-from p2pimg.cluster.link import TICK, Answerer, Handlers, Link, Socket
+from p2pimg.cluster.link import REST, TICK, Answerer, Handlers, Link, Socket
 from p2pimg.cluster.wire import Call, Hello, Unreachable
 from p2pimg.oci.address import Address
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, NotFound, Unavailable
 
 log = logging.getLogger(__name__)
@@ -147,7 +148,7 @@ class Network:
     async def run(self) -> None:
         try:
             while True:
-                await asyncio.sleep(TICK)
+                await asyncio.sleep(until_beat(TICK))
                 self._tick()
         finally:
             tasks = [*self._tasks.values(), *self._callers]
@@ -162,6 +163,7 @@ class Network:
             for address, link in self.links.items():
                 if address in self.keep:
                     link.idle = 0
+        rest = min(max(REST, len(self.links)), _IDLE_TICKS)  # about two idle pings a second in all
         for address, link in list(self.links.items()):
             if address in self._dialling:
                 self._dialling[address] += 1
@@ -169,7 +171,7 @@ class Network:
                     self._mark_down(address, "it does not answer")
                     link.fail("it does not answer")
                     link.failure = None  # the dial goes on, and marks it up if it is only slow
-            elif not link.tick():
+            elif not link.tick(rest):
                 self._mark_down(address, "it fell silent")
                 link.fail("it fell silent")
                 self._tasks[link].cancel()
@@ -248,12 +250,16 @@ class Network:
                 del self.down[hello.address]
                 self.dial(hello.address)
                 self.changed()
-            await Answerer(self.handlers, hello.address).run(socket)
+            await Answerer(self.handlers, hello.address, lambda: self._saw_life(hello)).run(socket)
         except (OSError, Error, TypeError, aiohttp.ClientError) as error:
             log.debug("a caller failed its greeting", extra={"error": _explain(error)})
         finally:
             self._callers.discard(task)
         return socket
+
+    def _saw_life(self, peer: Hello) -> None:
+        if link := self.links.get(peer.address):
+            link.saw_life(peer.boot)
 
     def _mark_down(self, address: str, reason: str) -> None:
         was_up = address not in self.down

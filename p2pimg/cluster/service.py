@@ -11,6 +11,7 @@ from p2pimg.cluster.budgets import Budgets
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.facts import Finding, Lookup
 from p2pimg.cluster.wire import Call
+from p2pimg.oci.beat import until_beat
 
 C = TypeVar("C", bound=Call[Any])
 
@@ -50,7 +51,7 @@ class Coordinator:
             tasks.create_task(self.budgets.run())
             while True:
                 for _ in range(120):
-                    await asyncio.sleep(0.5)
+                    await asyncio.sleep(until_beat(0.5))
                     now = self._clock()
                     self._wake(self.facts.expire(now))
                     self._end_polls(now)

@@ -102,6 +102,12 @@ def _float_fields(kind: Any) -> list[str]:
     return [field.name for field in fields if field.type in (float, float | None)]
 
 
+def prepare(call: Any) -> None:
+    """Builds its decoders, which would otherwise cost the first pull a millisecond for each kind of call."""
+    for kind in (call, answer_type(call)):
+        _decoder(kind), _float_fields(kind)
+
+
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
         value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]  # mypy doubts that types hash

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.chunks import Chunk
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt
@@ -222,7 +223,7 @@ class Cache:
             async with self._evicting:
                 with suppress(NoRoom):
                     await self._evictor.trim()
-            await asyncio.sleep(WATCH_EVERY)
+            await asyncio.sleep(until_beat(WATCH_EVERY))
 
     async def _begin(self, digest: Digest, size: int) -> tuple[Blob, dict[int, Chunk] | None]:
         old = self.blobs.get(digest)
