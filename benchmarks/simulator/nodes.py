@@ -6,18 +6,18 @@ pull/{share,seeker,reader,lease}.py.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from p2pimg.cluster.leases import GATHERING, Announce, Join, Leave, Placement, Renew
 from p2pimg.oci.chunks import Layout, indexes
 from p2pimg.oci.digest import Digest
 from p2pimg.pull.chain import Pace
-from p2pimg.pull.exchange import REPAIR_AFTER, REPAIR_PATIENTLY_AFTER
-from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State
+from p2pimg.pull.neighbour import Mood, Neighbour, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
-from p2pimg.pull.seeker import STALLED_AFTER
+from p2pimg.pull.remedies import REPAIR_AFTER, Download, Remedies, Remedy
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.suspects import Suspects
 
@@ -76,9 +76,8 @@ class _Stock(Stock):
 
 
 @dataclass(slots=True)
-class _Download:
-    ready: float  # since when it could have come; 0 until then
-    flows: list[tuple[Neighbour, int]]  # from its source, and perhaps from others
+class _Download(Download):
+    flows: list[tuple[Neighbour, int]] = field(default_factory=list)  # from its source and its helpers
 
 
 class Transfers:
@@ -87,20 +86,19 @@ class Transfers:
         self.swarming = 0
         self.downloads: dict[int, _Download] = {}
         self._share, self._world, self._around = share, share.world, share.around
-        self._typical = 1.0
+        self._remedies = Remedies(share.around)
 
     def begin(self, index: int, source: Neighbour, *, repair: bool = False) -> None:
-        bit = 1 << index
+        bit, now = 1 << index, self._world.now
         if source.swarms and not repair:
             self.swarming |= bit
         elif not source.have & bit:
             return
         self.coming |= bit
-        self.downloads[index] = _Download(0, [self._open(index, source)])
+        self.downloads[index] = _Download(source, now, now, flows=[self._open(index, source)])
 
     def arrived(self, index: int) -> None:
-        now = self._world.now
-        self._typical += (now - (self.downloads[index].ready or now) - self._typical) / 4
+        self._remedies.arrived(self._world.now, self.downloads[index])
         self.end(index)
 
     def end(self, index: int) -> None:
@@ -115,37 +113,21 @@ class Transfers:
         return max(self._world.links.moved_at(flow) for _, flow in download.flows)
 
     def watch(self, now: float) -> None:
-        neighbours, sources, stock = self._around.members, self._around.sources, self._share.stock
+        stock, receiving = self._share.stock, self._world.rates[self._share.node.number]
         for index, download in list(self.downloads.items()):
-            source, bit, helped = download.flows[0][0], 1 << index, len(download.flows) > 1
-            progressed = self.progressed(download)
-            stock.progressed = max(stock.progressed, progressed)
-            gone = neighbours.get(source.address) is not source or not source.offer & bit
-            ours = (source.have & bit and now - stock.progressed > 1) or source.silent > 6
-            if gone and not helped:
+            download.progressed = self.progressed(download)
+            stock.progressed = max(stock.progressed, download.progressed)
+            remedy, other = self._remedies.judge(
+                now, index, download, stock.have, 0 if receiving else math.inf
+            )
+            if remedy in (Remedy.BEGIN_ANEW, Remedy.REPAIR):
                 self._abandon(index)
-            elif now - progressed > (REPAIR_AFTER if ours else REPAIR_PATIENTLY_AFTER):
-                self._abandon(index)
-                if other := sources.second_source(index, neighbours.values(), desperate=True):
-                    self.begin(index, other, repair=True)
-            elif self.swarming & bit:
-                self._help_if_late(now, index, download)
-
-    def _help_if_late(self, now: float, index: int, download: _Download) -> None:
-        around, source, bit = self._around, download.flows[0][0], 1 << index
-        neighbours = around.members.values()
-        shunned = source.aside == Aside.SLOW and source is not around.sources.predecessor
-        overtaken = around.sources.is_overtaken(index, self._share.stock.have)
-        if shunned or overtaken or any(n.have & bit and (n is source or not n.load) for n in neighbours):
-            download.ready = download.ready or now
-            lateness = (now - download.ready) / (1 if overtaken else 2 + 3 * self._typical)
-            if (shunned and len(download.flows) == 1) or lateness > 1:
-                other = around.sources.second_source(
-                    index, neighbours, desperate=lateness > 2 and not around.aside
-                )
-                if other and not other.taking & bit:
-                    download.ready = now
-                    download.flows.append(self._open(index, other))
+            if other and remedy is Remedy.REPAIR:
+                self.begin(index, other, repair=True)
+            elif other and self.swarming >> index & 1:
+                download.ready = now
+                download.helpers.append(other)
+                download.flows.append(self._open(index, other))
 
     def _abandon(self, index: int) -> None:
         self.end(index)
@@ -177,7 +159,6 @@ class Share:
         self.around.swarm = b"same" if layer.layout.count > 1 else b""
         self.transfers = Transfers(self)
         self._joined = 0.0
-        self._pullers = 0
         self._shy_until = 0.0
         self._epoch = 0
         self._stream: int | None = None  # the flow from the registry
@@ -200,11 +181,11 @@ class Share:
         if self.stock.complete:
             return
         self.transfers.watch(now)
-        since, stalled = now - self._joined, now - self.stock.progressed > STALLED_AFTER
+        idle = now - self.stock.progressed
         if self._stream is not None:
             self._keep_lease(now, number)
-        elif self.around.needs_coordinator or (stalled and since > min(1 + self._pullers / 250, 10)):
-            self.join(now, stalled=stalled)
+        elif self.around.needs_coordinator or self.around.is_overdue(idle, now - self._joined):
+            self.join(now, stalled=self.around.wants_holders(idle))
 
     def join(self, now: float, *, stalled: bool = False) -> None:
         self._joined, self.around.needs_coordinator = now, False
@@ -219,7 +200,7 @@ class Share:
     def _place(self, placement: Placement) -> None:
         now = self.world.now
         self.world.dirty[self] = None
-        self._pullers, self._epoch = placement.pullers, placement.lease
+        self._epoch = placement.lease
         self.around.meet(placement.neighbours, placement.sources, placement.pullers)
         if placement.lease:
             world, cell = self.world, self.first_cell + self.layer.layout.count

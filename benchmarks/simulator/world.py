@@ -142,8 +142,9 @@ class World:
             if not node.alive:
                 continue
             if share := node.shares.get(state.digest):
-                share.around.hear(state, sender)
-                self.dirty[share] = self._ticking[share] = None
+                self._ticking[share] = None
+                if share.around.hear(state, sender):
+                    self.dirty[share] = None
             else:
                 node.refuse(state, sender)
 

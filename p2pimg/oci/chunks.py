@@ -15,6 +15,7 @@ from blake3 import blake3
 from p2pimg.oci.errors import Invalid
 
 SMALL_BLOB = 1 << 20  # up to here a blob is one chunk, and not worth a torrent
+TINY_BLOB = 64 << 10  # not worth a connection of its own, nor an extra hop to spare its holder
 MIN_CHUNK = 512 << 10
 MAX_CHUNK = 64 << 20
 MIN_PIECE = 32 << 10

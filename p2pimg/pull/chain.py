@@ -25,19 +25,35 @@ _LONGEST_LINE = 32
 
 
 class Pace:
-    """Whether this node keeps up with its predecessors, over all blobs."""
+    """Whether this node keeps up with its predecessors, and who needs its uplink, over all blobs."""
 
     def __init__(self, rate: Callable[[], float] = float, idle: Callable[[], bool] = bool) -> None:
         """`rate` gives the bytes per second lately received, and `idle` whether the uplink is."""
         self.rate, self.idle = rate, idle
         self._slow = "", float("-inf")  # who, and since when
         self._at_fault_since = float("-inf")
+        self._takers: dict[str, Collection[str]] = {}  # by blob
+
+    def note_takers(self, blob: str, takers: Collection[str]) -> None:
+        if takers:
+            self._takers[blob] = takers
+        else:
+            self._takers.pop(blob, None)
+
+    def serves(self, but_blob: str, but_node: str) -> bool:
+        """Whether another node needs the uplink for another blob."""
+        return any(
+            node != but_node for blob, nodes in self._takers.items() if blob != but_blob for node in nodes
+        )
 
     def is_slow(self, now: float, address: str) -> bool:
         return address == self._slow[0] and now - self._slow[1] < VERDICT_TTL
 
     def at_fault(self, now: float) -> bool:
         return now - self._at_fault_since < VERDICT_TTL
+
+    def has_verdict(self, now: float) -> bool:
+        return now - self._slow[1] < VERDICT_TTL
 
     def trails(self, now: float, predecessor: Neighbour) -> bool:
         # With nothing arriving at all, the trouble is not slowness.

@@ -7,14 +7,18 @@ another zone, and the repair of a chunk that the swarm has stopped delivering.
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from p2pimg.oci.address import Address
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.errors import Corrupt, Error, NotFound
-from p2pimg.pull.neighbour import Aside, Neighbour
+from p2pimg.pull.direct import chunk_from
+from p2pimg.pull.neighbour import Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
+from p2pimg.pull.remedies import REPAIR_AFTER as REPAIR_AFTER
+from p2pimg.pull.remedies import REPAIR_PATIENTLY_AFTER as REPAIR_PATIENTLY_AFTER
+from p2pimg.pull.remedies import Download, Remedies, Remedy
 from p2pimg.pull.sources import BACKLOG
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
@@ -26,18 +30,11 @@ from p2pimg.swarm.session import Torrent
 
 log = logging.getLogger(__name__)
 
-REPAIR_AFTER = 2.0  # without a byte, from a source that has the whole chunk
-REPAIR_PATIENTLY_AFTER = 6.0  # if the source is waiting for it too, or this node is busy with other chunks
 _SEED_LINGER = 2.0
 
 
 @dataclass(slots=True)
-class _Download:
-    source: Neighbour
-    began: float
-    progressed: float
-    ready: float | None = None  # since when only the source's speed has held it up
-    helpers: list[Neighbour] = field(default_factory=list)
+class _Download(Download):
     work: asyncio.Task[None] | None = None  # being fetched over HTTP, or verified
 
 
@@ -56,7 +53,7 @@ class Exchange:
         self._checking = 0
         self._http_only = 0
         self._swarm_worked = False
-        self._typical = 1.0  # seconds that a chunk takes, once its source has it
+        self._remedies = Remedies(around)
 
     @property
     def open(self) -> int:
@@ -82,43 +79,29 @@ class Exchange:
 
     def watch(self, now: float) -> None:
         """Finds another source for each chunk that is stuck, or far slower than the rest."""
-        neighbours, sources, swarm = self._around.members, self._around.sources, self._parts.swarm
+        if not (swarm := self._parts.swarm):
+            return
         for index, download in list(self._downloads.items()):
-            source, bit = download.source, 1 << index
-            if download.work or not swarm:
+            if download.work:
                 continue
-            gone = neighbours.get(source.address) is not source or not source.offer & bit
-            shunned = source.aside == Aside.SLOW and source is not sources.predecessor
-            overtaken = sources.is_overtaken(index, self._stock.have)
-            ours = (source.have & bit and now - swarm.last_progress > 1) or source.silent > 6
-            if gone and not download.helpers:
+            remedy, other = self._remedies.judge(
+                now, index, download, self._stock.have, now - swarm.last_progress
+            )
+            if remedy in (Remedy.BEGIN_ANEW, Remedy.REPAIR):
                 self._end(index, keep_torrent=False)
-            elif now - download.progressed > (REPAIR_AFTER if ours else REPAIR_PATIENTLY_AFTER):
-                self._end(index, keep_torrent=False)
-                if other := sources.second_source(index, neighbours.values(), desperate=True):
-                    log.debug("repairing a chunk", extra={"digest": self._blob.digest, "peer": other.address})
-                    self._parts.traffic.events["repair"] += 1
-                    source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
-                    self._http_only |= bit
-                    self._begin(now, index, other)
-            elif (
-                shunned
-                or overtaken
-                or any(n.have & bit and (n is source or not n.load) for n in neighbours.values())
-            ):
-                download.ready = download.ready or now
-                lateness = (now - download.ready) / (1 if overtaken else 2 + 3 * self._typical)
-                if (shunned and not download.helpers) or lateness > 1:
-                    self._add_helper(now, index, download, desperate=lateness > 2 and not self._around.aside)
-
-    def _add_helper(self, now: float, index: int, download: _Download, *, desperate: bool) -> None:
-        other = self._around.sources.second_source(index, self._around.members.values(), desperate=desperate)
-        if other and other.swarms and (self.live & ~other.taking) >> index & 1 and self._parts.swarm:
-            download.helpers.append(other)
-            download.ready = now
-            other.taking |= 1 << index
-            other.due = True
-            self._parts.swarm.dial(self._torrents[index], other.swarm_address)
+            if other and remedy is Remedy.REPAIR:
+                log.debug("repairing a chunk", extra={"digest": self._blob.digest, "peer": other.address})
+                self._parts.traffic.events["repair"] += 1
+                download.source.repairs += not self._swarm_worked  # its swarm port, or ours, may be blocked
+                self._http_only |= 1 << index
+                self._begin(now, index, other)
+            elif other and self.live >> index & 1:
+                log.debug("adding a helper", extra={"digest": self._blob.digest, "peer": other.address})
+                download.helpers.append(other)
+                download.ready = now
+                other.taking |= 1 << index
+                other.due = True
+                swarm.dial(self._torrents[index], other.swarm_address)
 
     def seed(self, now: float) -> None:
         """Keeps a torrent for each held chunk that a neighbour is taking or is about to, and for no other."""
@@ -178,6 +161,8 @@ class Exchange:
         bit, download = 1 << index, _Download(source, now, now)
         if source.swarms and not self._http_only & bit:
             source.asking |= bit
+            if self._parts.swarm and (source.have & ~self._stock.have).bit_count() > BACKLOG + 1:
+                self._parts.swarm.hurry()
         elif source.have & bit:
             download.work = self._tasks.spawn(self._get(index, source))
         else:
@@ -214,9 +199,9 @@ class Exchange:
         try:
             async with (
                 self._turns.at(source.address, self._blob.size),
-                self._parts.network.get(source.address, f"/v1/blobs/{self._blob.digest}/{index}") as body,
+                chunk_from(self._parts.network, source.address, self._blob, index) as portions,
             ):
-                inflow = Inflow(body.readany, traffic, "peer")
+                inflow = Inflow(portions, traffic, "peer")
 
                 async def read(limit: int) -> bytes:
                     part = await inflow.read(limit)
@@ -243,11 +228,9 @@ class Exchange:
     async def _accept(self, index: int, download: _Download) -> None:
         chunk = self._stock.chunks[index]
         try:
-            await self._blob.check(chunk)
-            await self._blob.note(chunk)
+            await self._blob.accept(chunk)
             self._parts.traffic.received["swarm"] += chunk.length
-            now = time.monotonic()
-            self._typical += (min(now - (download.ready or now), 2 * self._typical + 0.5) - self._typical) / 4
+            self._remedies.arrived(time.monotonic(), download)
             self._log_arrival(index)
             self._stock.add(chunk, scarce=False)
         except NoRoom as error:

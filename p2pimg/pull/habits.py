@@ -49,7 +49,14 @@ class Habits:
         self._trying = False
         self.turns = Turns(3)
 
-    async def limit_of(self, registry: str, first: Inflow, remaining: int, sample: Sampler) -> float | None:
+    async def limit_of(
+        self,
+        registry: str,
+        first: Inflow,
+        remaining: int,
+        sample: Sampler,
+        useful: Callable[[], bool] = lambda: True,
+    ) -> float | None:
         """Bytes per second, if the registry limits `first` to that and enough remains for it to matter."""
         earlier, rate = await _Gauge(first).after(_MEASURE), await _Gauge(first).after(_MEASURE)
         if not rate or remaining < max(rate * _WORTH_TRYING, _WORTH_CUTTING):
@@ -58,7 +65,7 @@ class Habits:
         if time.monotonic() < until:
             return rate if limited else None
         length = min(max(int(rate * _SAMPLE_SECONDS), _SMALLEST_SAMPLE), int(remaining * _SAMPLE_SHARE))
-        if self._trying or length < _SMALLEST_SAMPLE or not 0.85 < earlier / rate < 1.15:
+        if self._trying or not useful() or length < _SMALLEST_SAMPLE or not 0.85 < earlier / rate < 1.15:
             return None
         self._trying = True
         try:

@@ -47,7 +47,8 @@ class Lease:
         ticks = 0
         while True:
             if ticks % _RENEW_EVERY == 0:
-                coordinators.tell(self._digest, self._renewal, skip_owner=True)
+                # An answer can be long in coming down a full link, and the lease must not lapse meanwhile.
+                coordinators.tell(self._digest, self._renewal, skip_owner=not asking)
                 if not asking:
                     owner = coordinators.top(self._digest, 1)[0]
                     asking = self._parts.tasks.spawn(self._parts.network.ask(owner, self._renewal))

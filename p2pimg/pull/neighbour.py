@@ -24,7 +24,7 @@ class Aside(IntEnum):
 
 
 class State(Call[None], array_like=True):
-    """Sent at once when the receiver is waiting for it, else each second.
+    """Sent at once when the receiver is waiting for it, else each second, or as `rests` says.
 
     Sets of chunks are little-endian bit fields. Fields go by position, so new ones come last.
     """
@@ -55,6 +55,8 @@ class State(Call[None], array_like=True):
     redirect: str = ""  # line up behind this node instead of me
     large: bool = False  # the swarm is; its first nodes joined before the coordinator could say so
     asks: bytes = b""  # of `takes`: I am waiting for you to have the torrent
+    allows_rest: bool = False  # I understand `rests`
+    rests: bytes = b""  # one byte: the ticks by which my next word may be late
 
 
 def to_bytes(bits: int) -> bytes:
@@ -94,6 +96,7 @@ class Neighbour:
     tail: str = ""
     rate: int = 0
     redirect: str = ""
+    allows_rest: bool = False
     # What this node did:
     taking: int = 0
     asking: int = 0
@@ -104,6 +107,9 @@ class Neighbour:
     told_live: int = 0
     told_taking: int = 0
     due: bool = False
+    untold: int = 0  # ticks
+    told_have: int = 0
+    told_rests: int = 0
     failures: int = 0
     repairs: int = 0
     swarm_address: Address = field(init=False)
@@ -111,6 +117,11 @@ class Neighbour:
     def __post_init__(self) -> None:
         host, port = Address.parse(self.address)
         self.swarm_address = Address(host, port + 1)
+
+    @property
+    def involved(self) -> bool:
+        """Chunks move between it and this node, or soon may."""
+        return bool(self.eager or self.follows or self.takes or self.taking or self.told_taking)
 
     @property
     def offer(self) -> int:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from p2pimg.cluster.network import Network
 from p2pimg.cluster.ranking import Rings
-from p2pimg.oci.chunks import indexes, lowest
+from p2pimg.oci.chunks import TINY_BLOB, indexes, lowest
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.chain import Chain, Pace, redirect_for
 from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State, to_bits, to_bytes
-from p2pimg.pull.sources import LARGE_SWARM, QUIET, Invitations, Sources
+from p2pimg.pull.sources import BEHIND, LARGE_SWARM, QUIET, Invitations, Sources
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
 
@@ -21,12 +21,13 @@ log = logging.getLogger(__name__)
 
 TICK = 0.25
 SILENCE = 16  # ticks
+STALLED_AFTER = 1.5
 MAX_NEIGHBOURS = 64  # the rings give 6; the rest is room for those that have yet to learn of nearer ones
 _KEEP_ALIVE = 4  # ticks
+_REST = 8  # ticks more, between neighbours that are only each other's reserve
 _AVOID_FOR = 20.0
 _MAX_AVOIDED = 256
 _ENTRIES_AT_ONCE = 64
-_TINY = 64 << 10  # not worth an extra hop to spare its holder
 
 
 class _Stance(NamedTuple):
@@ -52,16 +53,21 @@ class Neighbourhood:
     ) -> None:
         self.members: dict[str, Neighbour] = {}
         self.sources = Sources(network.address, stock.layout.count)
+        self.sources.tiny = stock.layout.size <= TINY_BLOB
         self.swarm = b""
         self.needs_coordinator = False  # a neighbour was lost, or the lease is free
         self.orphan_until = 0.0
+        self.caught_up = -math.inf  # when the neighbours last held all that this node has read
         self._network, self._suspects = network, suspects
         self._digest, self._stock, self._zone = digest, stock, zone
         self._avoided: dict[str, float] = {}
         self._invitations = Invitations()
-        self._pace = pace or Pace()
-        self._chain = Chain(network.address, self._pace)
+        self.pace = pace or Pace()
+        self._chain = Chain(network.address, self.pace)
         self._nearest: list[str] = []
+        self._role: tuple[object, ...] = ()
+        self._standing: tuple[object, ...] = ()
+        self._moved = False  # since the neighbours were last told
         self._rechoose = self._rearrange = self._is_source = False
 
     @property
@@ -81,6 +87,11 @@ class Neighbourhood:
     def aside(self) -> bool:
         return bool(self._chain.aside)
 
+    def is_calm(self) -> bool:
+        """Chunks flow down the chain, and nothing waits for the clock."""
+        waiting = self.sources.needy or self.needs_coordinator or self._stock.scarce or self._stock.complete
+        return not waiting
+
     def pullers(self) -> list[Neighbour]:
         return [n for n in self.members.values() if n.local and not n.complete]
 
@@ -89,8 +100,22 @@ class Neighbourhood:
         self._avoided = {address: until for address, until in self._avoided.items() if now < until}
         return [*self._avoided, *self._suspects.avoided(now)][-_MAX_AVOIDED:]
 
+    def is_overdue(self, idle: float, since_asking: float) -> bool:
+        """Whether to ask the coordinator again. In a large swarm someone else will soon ask anyway."""
+        if idle <= STALLED_AFTER or since_asking <= min(1 + self.sources.pullers / 250, 10):
+            return False
+        return min(idle, since_asking) > self._patience() / 4
+
+    def wants_holders(self, idle: float) -> bool:
+        """Whether a node that has had nothing for `idle` seconds should go past its neighbours."""
+        return idle > self._patience()
+
+    def _patience(self) -> float:
+        return (not self.avoided() and self.sources.patience()) or STALLED_AFTER
+
     def meet(self, neighbours: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
         self.sources.large |= pullers > LARGE_SWARM
+        self.sources.pullers = pullers or self.sources.pullers
         avoided, neighbours, sources = self.avoided(), list(neighbours), list(sources)
         for neighbour in self.members.values() if sources else ():
             neighbour.pinned &= not (neighbour.local or neighbour.load)
@@ -114,7 +139,8 @@ class Neighbourhood:
         if neighbour.address in self._suspects.avoided(time.monotonic()):
             self.drop(neighbour, "it keeps sending corrupt chunks")
 
-    def hear(self, state: State, sender: str) -> None:
+    def hear(self, state: State, sender: str) -> bool:
+        """False if the news can wait for the next tick."""
         stock, neighbour = self._stock, self.members.get(sender)
         if state.mood == Mood.VOID and state.size == stock.layout.size and not stock.seal:
             stock.fail(
@@ -123,6 +149,7 @@ class Neighbourhood:
         elif state.mood == Mood.BYE:
             if neighbour and (neighbour.wanted or neighbour.taking):
                 neighbour.told, neighbour.listed, neighbour.linked = (), 0, False
+                self._moved = True
             elif neighbour:
                 del self.members[sender]
         elif state.mood > Mood.BYE:
@@ -133,19 +160,27 @@ class Neighbourhood:
         ):
             self._network.tell(sender, State(self._digest, state.size, Mood.GONE))
         else:
-            self._update(neighbour, state)
+            return self._update(neighbour, state)
+        return True
 
     def tick(self, number: int) -> None:
         """`number` is the same for all of a node's blobs, so that their news leaves in one message."""
-        self._rearrange = True
+        self._rearrange |= number % _KEEP_ALIVE == 0 or self.pace.has_verdict(time.monotonic())
         for n in list(self.members.values()):
             n.silent += 1
             if n.silent > SILENCE or self._network.is_down(n.address):
                 self.drop(n, "it does not answer")
-            close = n.follows or n.takes or n.taking or n is self.sources.predecessor
-            n.due |= number % (_KEEP_ALIVE // 2 if close else _KEEP_ALIVE) == 0
-            if number % (2 * _KEEP_ALIVE) == 0:  # entries that it has not confirmed were lost
+            n.untold += 1
+            n.due |= number % 2 == 0 and self._is_due(n, number)
+            if number % (2 * _KEEP_ALIVE + _REST) == 0:  # entries that it has not confirmed were lost
                 n.listed_before = n.listed = n.listed & ~n.listed_before
+
+    def _is_due(self, n: Neighbour, number: int) -> bool:
+        progress = (self._stock.have & ~n.told_have).bit_count()
+        if n.follows or n.takes or n.taking or n is self.sources.predecessor:
+            return progress > 0 or n.untold >= _KEEP_ALIVE - 1
+        period = _KEEP_ALIVE + (n.told_rests if progress < BEHIND else 0)
+        return number % period == 0
 
     def choose(self) -> None:
         """Keep the nearest on each ring. A node that has everything wants nobody, and only answers."""
@@ -155,8 +190,12 @@ class Neighbourhood:
         if self._rechoose:
             rings = Rings(n.address for n in self.members.values() if n.local)
             self._nearest = rings.neighbours(self._network.address)
-        if self._rechoose or self._rearrange:
+        # The newest chunk that a node holds shows whether it is a source now.
+        is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
+        role = is_source, stock.complete, self.sources.large, len(self._chain.shunned)
+        if self._rechoose or self._rearrange or role != self._role:
             self._rechoose = self._rearrange = False
+            self._role, self._is_source = role, is_source
             self._take_place(now)
         for n in list(self.members.values()):
             if (stock.complete or not (n.wanted or n.taking)) and not n.linked:
@@ -166,8 +205,7 @@ class Neighbourhood:
 
     def _take_place(self, now: float) -> None:
         stock, chain, sources, members = self._stock, self._chain, self.sources, self.members
-        # The newest chunk that a node holds shows whether it is a source now.
-        self._is_source = bool(stock.scarce and stock.scarce.bit_length() == stock.have.bit_length())
+        self._moved = True
         needed = chain.arrange(now, members.values(), is_source=self._is_source, large=sources.large)
         if stock.complete:
             sources.predecessor = None
@@ -192,11 +230,23 @@ class Neighbourhood:
     def tell(self, now: float, coming: int, live: int) -> None:
         """News goes at once to those who wait for it, and to the others with their keep-alive."""
         stock, chain, members = self._stock, self._chain, self.members.values()
-        scarce = stock.scarce if stock.layout.size > _TINY else 0
-        self._invitations.decide(now, scarce, members)
+        scarce = 0 if self.sources.tiny else stock.scarce
+        loads = {n.address: load for n in members if (load := _load_of(n, stock.have))}
+        self.pace.note_takers(self._digest, loads)
+        self._invitations.decide(
+            now, scarce, members, busy=bool(scarce) and self.pace.serves(self._digest, "")
+        )
+        standing = self._invitations.guest, self.sources.needy, self.orphan_until > now
+        all_concerned = self._moved or standing != self._standing or self.orphan_until > now
+        self._moved, self._standing = False, standing
         for n in members:
+            if not (all_concerned or n.due or n.involved or n is self._invitations.guest):
+                continue
             stance = self._stance(now, n)
             for_follower = n.follows and (chain.before, chain.tail, stock.layout.count == 1 and coming)
+            idle = n.allows_rest and not (n.involved or stance.eager or stance.invites or scarce)
+            rests = _REST if idle else 0
+            n.due |= rests < n.told_rests
             urgent = (stance, n.wanted, stock.complete, chain.aside, for_follower)
             offer = stock.have | live if n.swarms else stock.have
             unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
@@ -205,8 +255,12 @@ class Neighbourhood:
             if not (n.due or urgent != n.told or awaited or opened or n.asking & ~n.told_taking):
                 continue
             n.due, n.told, n.listed = False, urgent, n.listed | unlisted
+            n.untold, n.told_have, n.told_rests = 0, stock.have, rests
+            if stance.eager:  # it will rest no longer
+                n.silent = max(n.silent, 0)
             n.told_offer, n.told_live, n.told_taking = offer, live, n.taking
-            load = sum(_load_of(other, stock.have) for other in members if other is not n)
+            load = sum(loads.values()) - loads.get(n.address, 0)
+            load = load or int(n.local and self.pace.serves(self._digest, n.address))
             state = State(
                 self._digest,
                 stock.layout.size,
@@ -220,14 +274,16 @@ class Neighbourhood:
                 live=to_bytes(live),
                 takes=to_bytes(n.taking),
                 asks=to_bytes(n.asking),
-                load=0 if self._pace.idle() else load,
-                rate=int(self._pace.rate()),
+                load=0 if self.pace.idle() else load,
+                rate=int(self.pace.rate()),
                 seal=stock.seal,
                 chunks=[stock.chunks[index] for index in indexes(unlisted)],
                 aside=chain.aside,
                 before=chain.before,
                 tail=chain.tail,
                 large=self.sources.large,
+                allows_rest=True,
+                rests=to_bytes(rests),
                 **stance._asdict(),
             )
             self._network.tell(n.address, state)
@@ -248,6 +304,7 @@ class Neighbourhood:
         for address in self.members:
             self._network.tell(address, State(self._digest, self._stock.layout.size, mood))
         self.members.clear()
+        self.pace.note_takers(self._digest, ())
 
     def _distrusts(self, address: str) -> bool:
         """Only a node that is still pulling has anything to fear from a neighbour."""
@@ -267,12 +324,14 @@ class Neighbourhood:
             self._rechoose = True
         return self.members.get(address)
 
-    def _update(self, n: Neighbour, state: State) -> None:
-        everything = self._stock.layout.all
+    def _update(self, n: Neighbour, state: State) -> bool:
+        everything, sources = self._stock.layout.all, self.sources
+        wishes, takes = (n.heard, n.linked, n.follows, n.eager, n.invites, n.complete), n.takes
         self._rechoose |= not n.heard
         n.due |= not n.heard
         self._avoided.pop(n.address, None)
-        n.heard, n.silent, n.linked = True, 0, state.mood == Mood.LINKED
+        n.heard, n.linked = True, state.mood == Mood.LINKED
+        n.silent, n.allows_rest = -min(to_bits(state.rests), _REST), state.allows_rest
         n.local = state.zone == self._zone
         n.swarms = n.local and bool(self.swarm) and state.swarm == self.swarm and n.repairs < 3
         sets = (state.known, state.have, state.scarce, state.coming, state.live, state.takes)
@@ -286,6 +345,13 @@ class Neighbourhood:
         self.needs_coordinator |= state.orphan
         self.sources.large |= state.large and n.local
         self._stock.learn(state.chunks, state.seal)
+        if self._stock.scarce and not self._stock.scarce & ~self.held:
+            self.caught_up = time.monotonic()
+        supplies = sources.needy or n is sources.predecessor or n.pinned or n in sources.passed_by
+        changed = wishes != (True, n.linked, n.follows, n.eager, n.invites, n.complete)
+        self._moved |= changed
+        waiting = n.takes & ~takes or n.asks or n.asking
+        return bool(supplies or changed or waiting or state.orphan or self._rearrange)
 
 
 def _load_of(n: Neighbour, have: int) -> int:

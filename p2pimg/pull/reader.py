@@ -6,8 +6,8 @@ It makes one GET, unless the registry turns out to limit each connection. Then i
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from p2pimg.oci.chunks import Chunk, indexes, seal_of
 from p2pimg.oci.errors import Corrupt, Error, Unavailable
@@ -39,11 +39,12 @@ class Reader:
         source: tuple[Repository, Login],
         elsewhere: Callable[[], int],
         on_answer: Callable[[float], None],
+        worth_widening: Callable[[], bool] = lambda: True,
     ) -> None:
         """`elsewhere` gives the chunks that the swarm will bring. `on_answer` gets the login's age."""
         self._parts, self._habits, self._blob, self._stock = parts, habits, blob, stock
         self._source, self._elsewhere, self._on_answer = source, elsewhere, on_answer
-        self._layout = stock.layout
+        self._layout, self._worth_widening = stock.layout, worth_widening
         self._inflows: list[Inflow] = []
         self._closed_total = self._closed_reads = 0
         self._claimed = 0  # by ranges with an end; the first GET claims only the chunk it is on
@@ -113,8 +114,7 @@ class Reader:
                     )
                 self._on_answer(stream.login_age)
                 inflow = Inflow(stream.read, self._parts.traffic, "upstream")
-                self._inflows.append(inflow)
-                try:
+                with self._counting(inflow):
                     for index in run:
                         if (
                             not claim
@@ -126,12 +126,18 @@ class Reader:
                         self._claimed |= mine
                         await self._cut(index, inflow)
                     await stream.read()  # its end, so that the connection is kept
-                finally:
-                    self._inflows.remove(inflow)
-                    self._closed_total += inflow.total
-                    self._closed_reads += inflow.reads
         finally:
             self._claimed &= ~mine
+
+    @contextmanager
+    def _counting(self, inflow: Inflow) -> Iterator[None]:
+        self._inflows.append(inflow)
+        try:
+            yield
+        finally:
+            self._inflows.remove(inflow)
+            self._closed_total += inflow.total
+            self._closed_reads += inflow.reads
 
     async def _cut(self, index: int, inflow: Inflow) -> None:
         stock = self._stock
@@ -178,8 +184,10 @@ class Reader:
         rate = None
         while not rate:
             await asyncio.sleep(0.25)
-            if self._inflows and (remaining := self.unread().bit_count() * self._layout.chunk_size):
-                rate = await self._habits.limit_of(registry, self._inflows[0], remaining, self._read_sample)
+            remaining = self.unread().bit_count() * self._layout.chunk_size
+            if self._inflows and remaining:
+                first, sample = self._inflows[0], self._read_sample
+                rate = await self._habits.limit_of(registry, first, remaining, sample, self._worth_widening)
         log.info("reading in parallel ranges", extra={"digest": self._blob.digest, "registry": registry})
         self._range_length = max(1, int(rate * _RANGE_SECONDS / self._layout.chunk_size))
         await asyncio.gather(*(self._read_spare() for _ in range(RANGES - 1)))

@@ -13,16 +13,17 @@ from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, Unava
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.lease import Lease
+from p2pimg.pull.neighbourhood import STALLED_AFTER
 from p2pimg.pull.origin import stand_ins
 from p2pimg.pull.reader import Reader
 from p2pimg.pull.stock import Void
+from p2pimg.pull.tasks import Bell
 
 if TYPE_CHECKING:
     from p2pimg.pull.share import Share
 
 log = logging.getLogger(__name__)
 
-STALLED_AFTER = 1.5
 OUTAGE_PATIENCE = 20.0  # with part of a blob served; a client that is cut loose would meet the same outage
 _COLD_PATIENCE = 4.0
 _SHY_FOR = 2.0
@@ -52,6 +53,7 @@ class Seeker:
         self._blocked_since = 0.0
         self._free_since: float | None = None  # since when nobody has been reading or holding it
         self._delegated = False
+        self._nudged = Bell()
         self._letting_go: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -60,8 +62,14 @@ class Seeker:
             if self._should_join():
                 await self._join()
             else:
-                await stock.bell.wait(0.25)
+                await self._nudged.wait(5)
         stock.check_seal()
+
+    def nudge(self) -> None:
+        """Called at each tick and change, which spares this task a timer and a wake-up of its own."""
+        stock = self._stock
+        if not stock.complete and (stock.have == stock.layout.all or self._should_join()):
+            self._nudged.ring()
 
     def check_deadline(self, now: float) -> None:
         """Fails the pull once it has made no progress for --max-wait, and its turn to leave has come."""
@@ -83,11 +91,7 @@ class Seeker:
             return True
         if self._around.needs_coordinator:
             return since > 0.2
-        # In a large swarm someone else will soon ask anyway.
-        return self._stalled(now) and since > min(1 + self._placement.pullers / 250, 10)
-
-    def _stalled(self, now: float) -> bool:
-        return now - self._stock.progressed > STALLED_AFTER
+        return self._around.is_overdue(now - self._stock.progressed, since)
 
     def _is_willing(self, now: float) -> bool:
         if now < self._shy_until or not self._share.sources:
@@ -110,7 +114,7 @@ class Seeker:
             self._digest,
             zone,
             self._is_willing(now),
-            not first and self._stalled(now),
+            not first and self._around.wants_holders(now - self._stock.progressed),
             # What this node announced before it knew its address must not pass for another's copy.
             [*self._around.avoided(), *self._parts.network.own],
         )
@@ -223,6 +227,7 @@ class Seeker:
             source,
             share.elsewhere,
             answered,
+            share.could_pass_on_more,
         )
         reading = share.tasks.spawn(reader.run())
         last_resort = share.community.leaving  # the others are stopping too, so a handover would find nobody

@@ -23,7 +23,7 @@ from p2pimg.pull.parts import Parts
 from p2pimg.pull.seeker import Seeker
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
-from p2pimg.pull.tasks import Bell, Tasks
+from p2pimg.pull.tasks import Bell, Metronome, Tasks
 from p2pimg.pull.turns import Turns
 from p2pimg.store.blob import Blob
 
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _LINGER = 4  # ticks without a neighbour
 _MAX_SOURCES = 8
+_FIRST_CHUNK_WITHIN = 5.0
+_CAUGHT_UP_FOR = 2.0
 
 
 @dataclass
@@ -42,6 +44,8 @@ class Community:
     pace: Pace = field(default_factory=Pace)
     turns: Turns = field(default_factory=Turns)
     leaving: bool = False
+    quick: Metronome = field(default_factory=lambda: Metronome(TICK))
+    calm: Metronome = field(default_factory=lambda: Metronome(2 * TICK))
 
 
 class Share:
@@ -76,13 +80,21 @@ class Share:
                 self.sources = [*self.sources[1 - _MAX_SOURCES :], source]
 
     def hear(self, state: State, sender: str) -> None:
-        self.around.hear(state, sender)
-        self._poke()
+        if self.around.hear(state, sender):
+            self._poke()
 
     def elsewhere(self) -> int:
         """Chunks that the swarm will bring. Far down a chain, many have yet to reach the neighbours."""
         moving = self._exchange.moving(time.monotonic()) if self._exchange else 0
         return self.around.held | self.around.expected | moving
+
+    def could_pass_on_more(self) -> bool:
+        """False while the uplink is the limit: then reading faster would get no other node ready sooner."""
+        if not self.around.pullers():
+            return True
+        if not self.stock.scarce:
+            return time.time() - self.began > _FIRST_CHUNK_WITHIN
+        return time.monotonic() - self.around.caught_up < _CAUGHT_UP_FOR
 
     def upstream_answered(self, source: tuple[Repository, Login], login_age: float) -> None:
         if not self.first_answer.done():
@@ -149,14 +161,16 @@ class Share:
         self.not_reading()
 
     async def _loop(self) -> None:
-        stock, around = self.stock, self.around
+        stock, around, community = self.stock, self.around, self.community
         tick, lonely = int(time.monotonic() / TICK), 0
         while not stock.failure and (lonely < _LINGER or around.members):
             now, exchange = time.monotonic(), self._exchange
             self._dirty = False
             if (due := int(now / TICK + 0.02)) > tick:
+                # Ticks that a stalled node has missed don't count, so that it blames no neighbour.
+                for number in range(max(tick, due - 2) + 1, due + 1):
+                    around.tick(number)
                 tick = due
-                around.tick(tick)
                 lonely = lonely + 1 if stock.complete and not around.members else 0
                 if exchange and not stock.complete:
                     exchange.watch(now)
@@ -166,10 +180,12 @@ class Share:
                 exchange.fetch(now)
                 exchange.seed(now)
             around.tell(now, exchange.coming if exchange else 0, exchange.open if exchange else 0)
+            self.seeker.nudge()
+            (community.calm if around.is_calm() else community.quick).ring_next(self._wake)
             if self._dirty:
                 await asyncio.sleep(0)
             else:
-                await self._wake.wait(max(0, (tick + 1) * TICK - time.monotonic()))
+                await self._wake.wait(4 * TICK)
 
     def _poke(self) -> None:
         self._dirty = True

@@ -3,25 +3,23 @@
 import asyncio
 import time
 
-from aiohttp import web
-
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Corrupt, Error, Invalid, Unavailable
+from p2pimg.oci.errors import Corrupt, NotFound, Unavailable
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access
 from p2pimg.pull.chain import Pace
+from p2pimg.pull.direct import ChunkServer
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.parts import Parts
 from p2pimg.pull.seeker import ReadFor
 from p2pimg.pull.share import Community, Share
 from p2pimg.store.blob import Blob
+from p2pimg.store.files import Extent
 from p2pimg.store.loan import Gone
 
 MAX_SHARES = 1024
 _VOID_COOLDOWN = 1.0  # lets the news reach every node before anyone starts again
-_BLOCK = 512 << 10
-_SEND_DEADLINE = 30
 
 
 class Shares:
@@ -32,7 +30,7 @@ class Shares:
         self._tasks: dict[Digest, asyncio.Task[None]] = {}
         parts.network.handlers.add(State, self._on_state)
         parts.network.handlers.add(ReadFor, self._on_read_for)
-        parts.network.app.router.add_get("/v1/blobs/{digest}/{index:[0-9]{1,6}}", self._send_chunk)
+        ChunkServer(parts.network, parts.traffic, self._open_chunk)
 
     async def pull(self, access: Access, digest: Digest, size: int) -> Share:
         """Starts the blob coming, unless it is already. It goes on whether or not anyone waits."""
@@ -87,39 +85,18 @@ class Shares:
         if not self.community.leaving and call.digest not in self.active:
             self._start(call.digest, call.size).offer(access)
 
-    async def _send_chunk(self, request: web.Request) -> web.StreamResponse:
-        cache, traffic, index = self._parts.cache, self._parts.traffic, int(request.match_info["index"])
-        try:
-            digest = Digest(request.match_info["digest"])
-        except Invalid as error:
-            raise web.HTTPBadRequest(text=str(error)) from None
-        share = self.active.get(digest)
+    async def _open_chunk(self, digest: Digest, index: int) -> Extent:
+        cache, share = self._parts.cache, self.active.get(digest)
         partial = share if share and share.stock.have >> index & 1 and not share.stock.failure else None
         blob = partial.blob if partial else cache.finished(digest)
-        if not blob or index >= blob.layout.count:
-            raise web.HTTPNotFound
-        with cache.using(blob):
-            try:
-                extent = await blob.open((partial.stock.chunks if partial else await blob.chunks())[index])
-            except Corrupt as error:
-                traffic.corrupt["disk"] += bool(blob.borrowed) and not isinstance(error, Gone)
-                self.damaged(blob, error)
-                raise web.HTTPNotFound from None
-        response = web.StreamResponse(headers={"Content-Length": str(extent.length)})
-        block = min(_BLOCK, int(traffic.up.rate / 20) + 1024) if traffic.up.rate else _BLOCK
-        with extent.file:
-            try:
-                await response.prepare(request)
-                for start in range(0, extent.length, block):
-                    data = await asyncio.to_thread(extent.read, start, min(block, extent.length - start))
-                    await traffic.up.take(len(data))
-                    async with asyncio.timeout(_SEND_DEADLINE):
-                        await response.write(data)
-                    traffic.sent["peer"] += len(data)
-            except (OSError, Error):
-                if request.transport:
-                    request.transport.abort()
-        return response
+        if blob and index < blob.layout.count:
+            with cache.using(blob):
+                try:
+                    return await blob.open((partial.stock.chunks if partial else await blob.chunks())[index])
+                except Corrupt as error:
+                    self._parts.traffic.corrupt["disk"] += bool(blob.borrowed) and not isinstance(error, Gone)
+                    self.damaged(blob, error)
+        raise NotFound(f"no chunk {index} of {digest} here")
 
     async def drain(self, deadline: float) -> None:
         """Hands leases over, and waits until the neighbours have whatever only this node had."""

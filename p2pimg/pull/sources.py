@@ -10,7 +10,8 @@ exactly, with one connection per chunk and no piece sent twice. The other neighb
    every neighbour, picked at random so that neighbours differ. Slow ones are simply asked less often.
 4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
    that one gets ahead of the follower, and tries this now and then in case the follower is slow.
-5. A node that has had nothing for a while takes from anyone.
+5. A node that has had nothing for a while takes from anyone. That delays all who follow the giver, so it
+   waits longer in a long chain, and while other blobs keep its predecessor busy.
 """
 
 import random
@@ -25,6 +26,9 @@ BACKLOG = 3  # of those, how many the source may already hold in full
 BEHIND = 6  # chunks by which one node must trail another for it to matter
 LARGE_SWARM = 64
 ADRIFT_AFTER = 3.0
+HOP_PATIENCE = 0.1  # more, for each node that a chunk may have to pass
+BUSY_PATIENCE = 4  # times more
+_BUSY = 50_000  # bytes per second
 SMALL_BLOB_PATIENCE = 0.3  # it can't be passed on while it arrives, so a long chain would be slow
 QUIET = 6  # ticks without a word, after which a neighbour gets no new requests
 AHEAD = 3
@@ -35,8 +39,10 @@ class Sources:
     def __init__(self, address: str, count: int) -> None:
         self.predecessor: Neighbour | None = None
         self.large = False
+        self.pullers = 0  # as the coordinator last said
         self.passed_by: list[Neighbour] = []  # would be the predecessor, had one of us not stepped aside
         self.needy = False
+        self.tiny = False  # it costs no uplink anything to speak of, so any neighbour will do
         self._small = count == 1
         self._dice = random.Random(address)
         self._waiting_since: float | None = None
@@ -63,9 +69,11 @@ class Sources:
         slow = bool(before and (before.have & ~have).bit_count() >= BEHIND)
         passed_over = self._small and unstarted & common and not (before and before.coming)
         self._passed_over_since = (self._passed_over_since or now) if passed_over else None
-        lost = lost or now - (self._passed_over_since or now) > SMALL_BLOB_PATIENCE
+        lost = lost or now - (self._passed_over_since or now) > SMALL_BLOB_PATIENCE or self.tiny
         ahead = [n for n in awake if before and _is_spare(n) and _leads(n, before, have)]
-        for index in indexes(unstarted & offered):
+        self.needy = self._small or lost or adrift or slow or bool(ahead)
+        others_may_give = self.needy or self.passed_by or any(n.pinned or n.invites for n in awake)
+        for index in indexes(unstarted & (offered if others_may_give or not before else before.offer)):
             bit = 1 << index
             ready = [n for n in awake if n.offer & bit and _has_room(n)]
             leaders = [n for n in ahead if n in ready and not n.scarce & bit]
@@ -79,7 +87,6 @@ class Sources:
             if source:
                 coming |= bit
                 yield index, source
-        self.needy = self._small or lost or adrift or slow or bool(ahead)
 
     def _from_all(
         self, unstarted: int, awake: list[Neighbour], *, adrift: bool
@@ -122,14 +129,22 @@ class Sources:
             return (n.invites and n.taking.bit_count() < 2) or n in self.passed_by
         return predecessor_failing
 
+    def patience(self) -> float | None:
+        """How long a sound chain may bring nothing. None if this node is not in one."""
+        before = self.predecessor
+        if self.large or not before or not before.heard or before.silent >= QUIET:
+            return None
+        return (ADRIFT_AFTER + HOP_PATIENCE * self.pullers) * (BUSY_PATIENCE if before.rate > _BUSY else 1)
+
     def _is_adrift(self, now: float, before: Neighbour | None, *, waiting: bool) -> bool:
+        patience = self.patience() or ADRIFT_AFTER
         if before and before.have != self._followed_have:
             self._followed_have, self._followed_moved = before.have, now
         # Once adrift, a node stays so until its predecessor shows signs of life.
-        stuck = self._waiting_since and now - max(self._waiting_since, self._followed_moved) > ADRIFT_AFTER
+        stuck = self._waiting_since and now - max(self._waiting_since, self._followed_moved) > patience
         if not stuck:
             self._waiting_since = (self._waiting_since or now) if waiting else None
-        return now - (self._waiting_since or now) > ADRIFT_AFTER
+        return now - (self._waiting_since or now) > patience
 
 
 def _is_spare(n: Neighbour) -> bool:
@@ -159,7 +174,8 @@ class Invitations:
         self._trial_until = self._followed_until = 0.0
         self._best_rate = 0.0
 
-    def decide(self, now: float, scarce: int, neighbours: Collection[Neighbour]) -> None:
+    def decide(self, now: float, scarce: int, neighbours: Collection[Neighbour], busy: bool = False) -> None:
+        """`busy`: other blobs need the uplink."""
         pullers = [n for n in neighbours if n.local and n.heard and not n.complete and n.silent < QUIET]
         others = [n for n in pullers if not n.follows]
         if len(others) < len(pullers):
@@ -171,7 +187,8 @@ class Invitations:
         follower = max((n for n in pullers if n.follows), key=lambda n: n.have.bit_count(), default=None)
         if not follower:
             # One that has not spoken yet may be the follower, and one that has finished is passing it on.
-            served = now < self._followed_until or any(not n.heard for n in neighbours)
+            served = (busy and bool(self._followed_until)) or now < self._followed_until
+            served = served or any(not n.heard for n in neighbours)
             self.guest = None if served else self.guest if self.guest in others else best
         elif (best.have & ~follower.have).bit_count() >= AHEAD or self._trial_is_due(now, scarce, follower):
             self.guest = best

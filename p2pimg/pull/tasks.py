@@ -5,6 +5,7 @@ import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,24 @@ class Bell:
         finally:
             timer.cancel()
             self._waiters.discard(waiter)
+
+
+class Metronome:
+    """One timer for many loops, so that they run in one turn, and their news leaves in one message."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._bells: set[Bell] = set()
+
+    def ring_next(self, bell: Bell) -> None:
+        if not self._bells:
+            asyncio.get_running_loop().call_later(until_beat(self._period), self._strike)
+        self._bells.add(bell)
+
+    def _strike(self) -> None:
+        bells, self._bells = self._bells, set()
+        for bell in bells:
+            bell.ring()
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

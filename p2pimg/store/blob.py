@@ -1,6 +1,7 @@
 """A blob in the cache, finished or partial."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -42,7 +43,7 @@ class Blob:
         self.users = 0
         self._listing: asyncio.Future[dict[int, Chunk]] | None = None
 
-    @property
+    @functools.cached_property
     def layout(self) -> Layout:
         return Layout.of(self.size)
 
@@ -117,6 +118,16 @@ class Blob:
             with extent.file:
                 await self.write(chunk.index, _reader(extent), chunk)
         await writing(self.files.write_list, chunks)
+
+    async def accept(self, chunk: Chunk) -> None:
+        """`check`, then `note`, in one visit to a thread."""
+
+        def both() -> None:
+            self._open(chunk).file.close()
+            self.files.note(chunk)
+
+        await writing(both)
+        self.empty = False
 
     async def note(self, chunk: Chunk) -> None:
         """Record a verified chunk, so that a restart resumes after it."""
