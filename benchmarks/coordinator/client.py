@@ -20,6 +20,7 @@ import msgspec
 
 from p2pimg import __version__
 from p2pimg.cluster import wire
+from p2pimg.cluster.coordinators import redial_spread
 from p2pimg.cluster.ranking import rank, slot_of
 from p2pimg.cluster.wire import Call, Frame, Hello, Unreachable
 from p2pimg.oci.address import Address
@@ -127,6 +128,7 @@ class Client:
         self.on_return: Callable[[str], None] = lambda member: None
         self._members, self._tls = tuple(members), tls
         self._redials: dict[str, asyncio.Task[None]] = {}
+        self.cluster_size = 1
         self._last_id = 0
         self._closed = False
 
@@ -166,11 +168,11 @@ class Client:
             for frame, (route, call) in zip(frames, calls, strict=True)
         ]
 
-    async def survey(self, route: str, call: Call[Any]) -> list[Any]:
-        """What the next ranks say within a second."""
+    async def survey(self, route: str, call: Call[Any], timeout: float = 1) -> list[Any]:
+        """What the next ranks say in time."""
         asking = [asyncio.ensure_future(self.network.ask(member, call)) for member in self.top(route)[1:]]
         if asking:
-            await asyncio.wait(asking, timeout=1)
+            await asyncio.wait(asking, timeout=timeout)
         return [task.result() for task in asking if not task.cancel() and not task.exception()]
 
     async def exchange(self, calls: Sequence[tuple[str, Call[Any]]]) -> list[Frame | None]:
@@ -218,8 +220,10 @@ class Client:
                 self._redials[member] = asyncio.ensure_future(self._redial(member))
 
     async def _redial(self, member: str) -> None:
+        jitter = random.random()
         while True:
-            await asyncio.sleep(random.uniform(1, 1.25))
+            spread = redial_spread(self.cluster_size, len(self.links), len(self._members))
+            await asyncio.sleep(random.uniform(1, 1.25) + jitter * spread)
             if await self._dial(member):
                 self.on_return(member)
                 return

@@ -19,7 +19,6 @@ from benchmarks.coordinator.pull import Image, Journal, Pull
 from p2pimg import __version__
 from p2pimg.cluster import roster
 from p2pimg.cluster.keys import Keys
-from p2pimg.cluster.wire import Ping
 from p2pimg.pull.tasks import Tasks
 
 _DIALS_AT_ONCE = 32
@@ -42,6 +41,8 @@ def serve(pipe: Connection, numbers: range, members: Sequence[str], key: str) ->
     gc.disable()  # one pause here would count against thousands of clients
     tls, tasks = Keys(key).client, Tasks()
     clients = [Client(f"127.1.{number >> 8}.{number & 255}:5051", members, tls, tasks) for number in numbers]
+    for client in clients:
+        client.cluster_size = numbers.stop
     uvloop.run(_obey(pipe, clients, tasks, random.Random(numbers.start)))
 
 
@@ -65,17 +66,15 @@ async def _run(wave: Wave, clients: list[Client], tasks: Tasks, rng: random.Rand
     pulls = [Pull(client, image, journal) for client in clients]
     moments = sorted(wave.start + rng.uniform(0, wave.window) for _ in clients)
 
-    async def begin(client: Client, pull: Pull, due: float) -> None:
+    async def begin(pull: Pull, due: float) -> None:
         await pull.begin(due)
-        await asyncio.sleep(1)
-        _ping(client)  # as a link does that has just been busy
         await asyncio.gather(*pull.reads)
 
     work = []
-    for client, pull, due in zip(clients, pulls, moments, strict=True):
+    for pull, due in zip(pulls, moments, strict=True):
         if (early := due - time.monotonic()) > 0:
             await asyncio.sleep(max(early, 0.001))
-        work.append(tasks.spawn(begin(client, pull, due)))
+        work.append(tasks.spawn(begin(pull, due)))
     await asyncio.gather(*work)
     return journal
 
@@ -91,8 +90,3 @@ async def _stay_in_touch(clients: list[Client]) -> None:
         node = roster.Node(client.address, f"node-{client.boot}", "", "linux/amd64", __version__)
         for member in client.links:
             client.tell_member(member, roster.Heartbeat(node), id=_UNAWAITED)
-
-
-def _ping(client: Client) -> None:
-    for member in client.links:
-        client.tell_member(member, Ping(), id=_UNAWAITED)

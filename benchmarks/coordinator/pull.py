@@ -6,12 +6,13 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from benchmarks.coordinator.client import Client
 from p2pimg.cluster.facts import Checking, Fact, Finding, Lookup, Publish
 from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew
+from p2pimg.cluster.takeover import rival_reader, wait_for_ranks
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error
 from p2pimg.oci.reference import Repository
@@ -119,19 +120,22 @@ class Pull:
 
     async def _read(self, blob: Digest, placement: Placement) -> None:
         client = self._client
-        sightings = await client.survey(blob, Locate(blob))
-        if any(sighting.holders or sighting.reader not in ("", client.address) for sighting in sightings):
-            client.tell(blob, Leave(blob, still_pulling=True))
+        client.tell(blob, Renew(blob, placement.lease), skip_owner=True)
+        sightings = await client.survey(blob, Locate(blob), wait_for_ranks(placement))
+        rival = rival_reader(placement, sightings, {client.address})
+        if rival or any(sighting.holders for sighting in sightings):
+            client.tell(blob, Leave(blob, still_pulling=True, reader=rival))
             self._journal.withdrawn += 1
             return
 
         async def keep_lease() -> None:
-            renewal, kept = Renew(blob, placement.lease), True
+            renewal, kept, asking = Renew(blob, placement.lease), True, None
             while kept:
-                client.tell(blob, renewal, skip_owner=True)
-                with suppress(Error):
-                    kept = await client.network.ask(client.top(blob, 1)[0], renewal)
+                client.tell(blob, renewal, skip_owner=not asking)
+                asking = asking or self._tasks.spawn(client.network.ask(client.top(blob, 1)[0], renewal))
                 await asyncio.sleep(1)
+                if asking.done():
+                    kept, asking = asking.exception() or asking.result(), None
 
         async def download() -> None:
             async with self._permit(Urgency.BULK):

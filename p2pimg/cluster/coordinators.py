@@ -21,11 +21,18 @@ SURVEYED = 6  # ranks that are asked before anyone goes to the registry
 PROBED = 64  # up to this many members are dialled ahead of need, so that dead ones cost a pull nothing
 _MAX_MEMBERS = 16384
 _MAX_MET = 256
+_DIALS_PER_SECOND = 125  # a quarter of a core. A coordinator that is busy with handshakes would seem dead
+_LONGEST_SPREAD = 80
 _CALM_ROUNDS = 6  # of probing, left out while no link changes
 # With more members than PROBED:
 _RANKED = 256
 _SWEPT_AT_ONCE = 32
 _CUT_OFF = 32  # members down, and none up, after which the rest are not worth a pull's wait
+
+
+def redial_spread(cluster_size: int, live: int, members: int) -> float:
+    """Seconds over which nodes come back to a coordinator. The fewer others are left, the sooner."""
+    return min(cluster_size // _DIALS_PER_SECOND, _LONGEST_SPREAD) * min(live / max(members - 1, 1), 1)
 
 
 class Introduce(Call[None]):
@@ -40,6 +47,7 @@ class Coordinators:
     ) -> None:
         self.network = network
         self.members: list[str] = []
+        self.cluster_size = 1  # as the roster last said
         self.resolved = not peers
         self.settled = asyncio.Event()  # the first round of dialling is over
         self.on_resolved: Callable[[list[str]], None] = lambda members: None
@@ -85,9 +93,9 @@ class Coordinators:
         for _ in range(PROBED):
             await self._await_company()
             owner, *spares = self.top(route)
-            for spare in spares:  # watched from now on, so that several frozen ranks cost one wait
-                if spare not in self.network.own:
-                    self.network.dial(spare).idle = 0
+            watched = [self.network.dial(spare) for spare in spares if spare not in self.network.own]
+            for link in watched:  # so that several frozen ranks cost one wait
+                link.watchers += 1
             try:
                 return await self.network.ask(owner, call, timeout)
             except Unreachable:
@@ -95,6 +103,9 @@ class Coordinators:
                     if self.network.boot_of(owner):
                         raise  # alive, but too slow: a second owner would do more harm than the wait
                     await asyncio.sleep(0.02)
+            finally:
+                for link in watched:
+                    link.watchers -= 1
         raise Unavailable("no coordinator answers")
 
     def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False) -> None:
@@ -161,8 +172,17 @@ class Coordinators:
             m for m in network.links if m in self._member_set and m not in network.own and network.boot_of(m)
         ]
 
+    def _spread(self) -> float:
+        """Coordinators themselves wait for nothing, since they must agree on who owns a budget."""
+        if self.cluster_size < _DIALS_PER_SECOND or not self.network.own.isdisjoint(self._member_set):
+            return 0
+        return redial_spread(self.cluster_size, len(self._company()), len(self.members))
+
     def _on_new_answer(self) -> None:
+        known = self._member_set
         self._update()
+        for member in self._member_set - known if len(self.members) <= PROBED and self._spread() else ():
+            self.network.pass_over(member, "it is new, and this node's turn to dial has not come")
         self._probe()
 
     def _update(self) -> None:
@@ -185,6 +205,7 @@ class Coordinators:
         probed = self.members if len(self.members) <= PROBED else []
         own = sorted(network.own & self._member_set, key=lambda member: (is_loopback(member), member))
         listed_as = own and (network.address if is_loopback(own[0]) else own[0])
+        spread = self._spread()
         for member in probed:
             if member in network.own:
                 continue
@@ -194,7 +215,7 @@ class Coordinators:
                 if listed_as and self._introduced.get(member) != boot:
                     self._introduced[member] = boot
                     network.tell(member, Introduce(listed_as))
-            elif member not in network.down or now - network.down[member][0] > 1:
+            elif member not in network.down or now - network.down[member][0] > 1 + self._jitter * spread:
                 network.dial(member)
         cut_off = not probed and self._sweep(now)
         if cut_off != self._cut_off:

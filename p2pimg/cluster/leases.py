@@ -1,6 +1,7 @@
 """A coordinator's rules for blobs. No I/O: the time comes in with each event.
 
-1. A blob has at most one live lease. It lasts LEASE_TTL from its last renewal.
+1. A blob has at most one live lease. It lasts LEASE_TTL from its last renewal. Renewals may only be stuck in
+   a queue, so for GRACE more it passes to no node but one that is stalled or has given up on the reader.
 2. A node gets the lease only if no holder that it has not already given up on is known.
 3. A renewal for a blob with no live lease is adopted, so a reader outlives its coordinator.
 4. Neighbours come from the node's own zone. A zone with no copy has one gateway, which alone reaches out.
@@ -23,6 +24,7 @@ from p2pimg.cluster.wire import Call, Name
 from p2pimg.oci.digest import Digest
 
 LEASE_TTL = 4.0
+GRACE = 20.0
 GATEWAY_TTL = 6.0
 MEMBER_TTL = 900.0
 GATHERING = 0.1
@@ -47,6 +49,7 @@ class Placement(msgspec.Struct, omit_defaults=True):
     stocked: bool = False  # a holder is known
     gateway: bool = False
     pullers: int = 0
+    unsure: bool = False  # the coordinator is new, and the next ranks may know of a reader that it does not
 
     @property
     def early(self) -> bool:
@@ -74,6 +77,7 @@ class Leave(Call[None]):
     digest: Digest
     still_pulling: bool = False
     rate: float = 0
+    reader: Name = ""  # the lease is this node's, as the next ranks have told the caller
 
 
 class Announce(Call[None]):
@@ -87,6 +91,7 @@ class Sighting(msgspec.Struct):
     holders: list[str]
     pullers: list[str]
     reader: str
+    lapsed: str = ""  # a reader whose lease is within its grace
 
 
 class Locate(Call[Sighting]):
@@ -164,6 +169,9 @@ class _Blob:
     def live_reader(self, now: float) -> str:
         return self.reader if now < self.until else ""
 
+    def lapsed_reader(self, now: float) -> str:
+        return self.reader if self.until <= now < self.until + GRACE else ""
+
     def entries(self) -> int:
         return 1 + sum(len(zone.holders) + len(zone.pullers) for zone in self.zones.values())
 
@@ -186,8 +194,11 @@ class Leases:
         avoid = {*call.avoid, node}
         placement = Placement(zone.near(node, avoid), pullers=len(zone.pullers))
         reader = blob.live_reader(now)
-        local = zone.some_holders(avoid, 2)
-        stocked = next((other for other in blob.zones.values() if other.some_holders(avoid, 1)), None)
+        if not reader and not call.stalled and blob.reader not in avoid:
+            reader = blob.lapsed_reader(now)
+        local = zone.holders and zone.some_holders(avoid, 1)
+        others = (other for other in blob.zones.values() if other.holders and other.some_holders(avoid, 1))
+        stocked = zone if local else next(others, None)
         if call.can_read and not stocked and reader in ("", node):
             blob.epoch += reader != node
             blob.reader, blob.reader_zone, blob.until = node, call.zone, now + LEASE_TTL
@@ -238,7 +249,7 @@ class Leases:
     def leave(self, now: float, node: str, call: Leave) -> None:
         if blob := self._blobs.get(call.digest):
             if blob.reader == node:
-                blob.reader, blob.rate = "", call.rate
+                blob.reader, blob.rate, blob.until = call.reader, call.rate, now + LEASE_TTL
             if not call.still_pulling:
                 for zone in blob.zones.values():
                     zone.drop(node)
@@ -261,7 +272,7 @@ class Leases:
         zones = blob.zones.values()
         holders = [holder for zone in zones for holder in zone.some_holders({node}, 8)]
         pullers = [other for zone in zones for other in islice(reversed(zone.pullers), 4) if other != node]
-        return Sighting(holders[:16], pullers[:8], blob.live_reader(now))
+        return Sighting(holders[:16], pullers[:8], blob.live_reader(now), blob.lapsed_reader(now))
 
     def count_copies(self, now: float, node: str, call: CountCopies) -> list[int]:
         blobs = (self._blobs.get(digest) or _Blob() for digest in call.digests)

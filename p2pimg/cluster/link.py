@@ -5,10 +5,10 @@ that is holding a long poll.
 """
 
 import asyncio
-import inspect
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import Any, TypeVar
 
 import aiohttp
@@ -30,6 +30,7 @@ SILENCE = 6  # ticks after a ping. Ticks, not seconds: a node that was stalled i
 REST = 20  # ticks between the pings of an idle link
 _MAX_QUEUED = 32 << 20
 _BATCH = 1 << 20
+_PENDING = CoroutineType, asyncio.Future
 
 
 class Handlers:
@@ -132,7 +133,7 @@ class Answerer(_Channel):
         except Exception as error:
             self._refuse(frame.id, error)
             return
-        if inspect.isawaitable(result):
+        if isinstance(result, _PENDING):
             work = self._by_id[frame.id] = asyncio.ensure_future(result)
             self._running[work] = frame.id
             work.add_done_callback(self._finished)
@@ -166,7 +167,9 @@ class Link(_Channel):
         self.hello: Hello | None = None
         self.skew = 0.0  # the peer's clock less ours
         self.idle = 0  # ticks since anything but a ping was sent
+        self.watchers = 0  # callers who would turn to this peer next, and so want to know that it lives
         self.failure: str | None = None
+        self._unconfirmed = False  # something was told since the peer last answered
         self._waiting: dict[int, asyncio.Future[Frame]] = {}
         self._last_id = 0
         self._silent = 0
@@ -207,17 +210,22 @@ class Link(_Channel):
 
     def tick(self, rest: int = REST) -> bool:
         """Call every TICK. False once the peer has stayed silent too long."""
-        self.idle = 0 if self._waiting else self.idle + 1
+        self.idle = 0 if self._waiting or self.watchers else self.idle + 1
+        in_doubt = self.idle == 0 or (self._unconfirmed and self.idle < 4)
         self._silent += 1
         if self._pinged:
             self._pinged += 1
-        elif self._silent >= (2 if self.idle < 4 else rest):
+        elif self._silent >= (2 if in_doubt else rest):
             self._pinged = 1
             self._send(-1, "Ping", wire.encode(wire.Ping()))
         return self._pinged <= SILENCE
 
+    def doubt(self) -> None:
+        """Pings the peer soon, unless it speaks first."""
+        self.idle, self._unconfirmed = 0, True
+
     def tell(self, call: Call[Any]) -> None:
-        self.idle = 0
+        self.doubt()
         self._send(0, type(call).__name__, wire.encode(call))
 
     async def ask(self, call: Call[R]) -> R:
@@ -241,5 +249,6 @@ class Link(_Channel):
 
     def _receive(self, frame: Frame) -> None:
         self._silent = self._pinged = 0
+        self._unconfirmed = False
         if (answer := self._waiting.get(frame.id)) and not answer.done():
             answer.set_result(frame)

@@ -162,7 +162,7 @@ class Network:
             # Nodes often fail together. Finding out now spares a pull a wait for each in turn.
             for address, link in self.links.items():
                 if address in self.keep:
-                    link.idle = 0
+                    link.doubt()
         rest = min(max(REST, len(self.links)), _IDLE_TICKS)  # about two idle pings a second in all
         for address, link in list(self.links.items()):
             if address in self._dialling:
@@ -256,6 +256,11 @@ class Network:
         finally:
             self._callers.discard(task)
         return socket
+
+    def pass_over(self, address: str, reason: str) -> None:
+        """It counts as down until it is dialled."""
+        if address not in self.links:
+            self._mark_down(address, reason)
 
     def _saw_life(self, peer: Hello) -> None:
         if link := self.links.get(peer.address):

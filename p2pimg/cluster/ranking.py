@@ -8,6 +8,7 @@ from blake3 import blake3
 
 SLOTS = 256  # keys are grouped, so that a change of members costs SLOTS rankings, not one per key
 RINGS = 3
+_HEX = 16
 
 
 def slot_of(route: str) -> int:
@@ -20,8 +21,9 @@ def rank(slot: int, members: Iterable[str]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=16384)
-def _places(address: str) -> tuple[tuple[bytes, str], ...]:
-    return tuple((blake3(f"ring {ring} {address}".encode()).digest(8), address) for ring in range(RINGS))
+def _places(address: str) -> tuple[str, ...]:
+    """The hash in hex, then the address. Text compares several times faster than a pair would."""
+    return tuple(blake3(f"ring {ring} {address}".encode()).hexdigest(8) + address for ring in range(RINGS))
 
 
 class Rings:
@@ -49,7 +51,7 @@ class Rings:
     def predecessor(self, address: str, ring: int) -> str:
         """Empty if there is no other node."""
         places = self._rings[ring]
-        other = places[bisect_left(places, _places(address)[ring]) - 1][1] if places else ""
+        other = places[bisect_left(places, _places(address)[ring]) - 1][_HEX:] if places else ""
         return "" if other == address else other
 
     def neighbours(self, address: str, avoid: Container[str] = ()) -> list[str]:
@@ -58,7 +60,7 @@ class Rings:
             at = bisect_left(ring, place)
             for positions in (range(at, at + len(ring)), range(at - 1, at - 1 - len(ring), -1)):
                 for position in positions:
-                    other = ring[position % len(ring)][1]
+                    other = ring[position % len(ring)][_HEX:]
                     if other != address and other not in avoid:
                         found[other] = None
                         break

@@ -15,7 +15,11 @@ from p2pimg.oci.beat import until_beat
 
 C = TypeVar("C", bound=Call[Any])
 
+_Gathered = tuple[asyncio.Future[leases.Placement], str, leases.Join, leases.Placement]
+
 LOOKUP_POLL = 15.0
+_GATHERED_WITHIN = 0.02
+_NEW_FOR = 120.0  # the nodes of a large cluster take this long to come back and announce
 
 
 class Coordinator:
@@ -27,8 +31,9 @@ class Coordinator:
     ) -> None:
         self.leases, self.facts, self.roster = leases.Leases(), facts.Facts(), roster.Roster()
         self.budgets = Budgets(coordinators, limits)
-        self._clock = clock
+        self._clock, self._started = clock, clock()
         self._waiters: dict[str, dict[asyncio.Future[Finding], tuple[str, Lookup, float]]] = {}
+        self._gathering: dict[int, list[_Gathered]] = {}
         handlers = coordinators.network.handlers
 
         def rule(kind: type[C], apply: Callable[[float, str, C], object]) -> None:
@@ -58,12 +63,22 @@ class Coordinator:
                 self.leases.expire(self._clock())
 
     def _join(self, now: float, caller: str, call: leases.Join) -> object:
-        async def later() -> leases.Placement:
-            await asyncio.sleep(leases.GATHERING)
-            return self.leases.refresh(caller, call, placement)
-
         placement = self.leases.join(now, caller, call)
-        return later() if placement.early else placement
+        placement.unsure = placement.lease == 1 and now - self._started < _NEW_FOR
+        if not placement.early:
+            return placement
+        # One timer for a caller's whole batch, so that its answers leave in one message too.
+        loop, moment = asyncio.get_running_loop(), int(now / _GATHERED_WITHIN)
+        if moment not in self._gathering:
+            loop.call_later(leases.GATHERING, self._place_gathered, moment)
+        answer: asyncio.Future[leases.Placement] = loop.create_future()
+        self._gathering.setdefault(moment, []).append((answer, caller, call, placement))
+        return answer
+
+    def _place_gathered(self, moment: int) -> None:
+        for answer, caller, call, placement in self._gathering.pop(moment):
+            if not answer.done():
+                answer.set_result(self.leases.refresh(caller, call, placement))
 
     def _lookup(self, now: float, caller: str, call: Lookup) -> Finding | asyncio.Future[Finding]:
         finding = self.facts.lookup(now, caller, call)

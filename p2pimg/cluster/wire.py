@@ -73,9 +73,12 @@ ERRORS: dict[str, type[errors.Error]] = {
 }
 
 
+_digest = functools.lru_cache(1024)(Digest)  # a rollout asks about the same few thousands of times
+
+
 def _build(kind: type, value: object) -> object:
     if kind is Digest and isinstance(value, str):
-        return Digest(value)
+        return _digest(value)
     raise TypeError(f"expected {kind.__name__}")
 
 

@@ -121,6 +121,9 @@ class Announcer:
                 self._coordinators.tell(roster.ROUTE, roster.Heartbeat(self._node), skip_owner=True)
                 with suppress(Error):
                     self.cluster_size = await self._network.ask(owner, roster.Heartbeat(self._node))
+                    self._coordinators.cluster_size = max(
+                        self.cluster_size, self._coordinators.cluster_size // 2
+                    )
                     heard_by, due = view, time.monotonic() + roster.HEARTBEAT * random.uniform(0.8, 1)
                 await asyncio.sleep(0.05)
             else:

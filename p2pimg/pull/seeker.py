@@ -6,7 +6,8 @@ import random
 import time
 from typing import TYPE_CHECKING
 
-from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement
+from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew
+from p2pimg.cluster.takeover import rival_reader, wait_for_ranks
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, Unavailable
@@ -165,13 +166,18 @@ class Seeker:
         if flowing and self._parts.coordinators.alone:  # a lease from itself says nothing of other readers
             return False
         unwanted = {*self._around.avoided(), *self._parts.network.own, ""}
-        sightings = [s for _, s in await self._parts.coordinators.survey(self._digest, Locate(self._digest))]
-        sources = [node for s in sightings for node in (*s.holders, s.reader) if node not in unwanted]
+        coordinators, digest, placement = self._parts.coordinators, self._digest, self._placement
+        # The claim goes first, so that of two nodes with a lease each, at least one sees the other.
+        coordinators.tell(digest, Renew(digest, placement.lease, self._parts.policy.zone), skip_owner=True)
+        answers = await coordinators.survey(digest, Locate(digest), timeout=wait_for_ranks(placement))
+        sightings = [sighting for _, sighting in answers]
+        rival = rival_reader(placement, sightings, unwanted)
+        sources = [node for s in sightings for node in (*s.holders, rival) if node not in unwanted]
         pullers = [node for s in sightings for node in s.pullers if node not in unwanted]
         self._around.meet(pullers, list(dict.fromkeys(sources))[:2])
         self._stock.on_change()
         if sources:
-            self._parts.coordinators.tell(self._digest, Leave(self._digest, still_pulling=True))
+            coordinators.tell(digest, Leave(digest, still_pulling=True, reader=rival))
             return False
         # A successor reads only what its neighbours lack, so it must hear from them first.
         for _ in range(25 if self._placement.lease > 1 or pullers else 0):
