@@ -47,6 +47,8 @@ class Shares:
         if not self._parts.cache.is_current(blob):
             return  # it is being mended already
         share = self.active.get(blob.digest)
+        if share and not blob.finished and share.blob is not blob:
+            return  # its mending is about to begin
         known = not blob.finished and (not share or share.stock.failure)
         self._parts.traffic.corrupt["disk"] += not known and not blob.borrowed
         self._parts.cache.spoil(blob)
