@@ -120,7 +120,7 @@ class Pull:
 
     async def _read(self, blob: Digest, placement: Placement) -> None:
         client = self._client
-        client.tell(blob, Renew(blob, placement.lease), skip_owner=True)
+        client.tell(blob, Renew(blob, placement.lease, tentative=True), skip_owner=True)
         sightings = await client.survey(blob, Locate(blob), wait_for_ranks(placement))
         rival = rival_reader(placement, sightings, {client.address})
         if rival or any(sighting.holders for sighting in sightings):

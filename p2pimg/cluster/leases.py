@@ -69,6 +69,7 @@ class Renew(Call[bool]):
     digest: Digest
     epoch: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
     zone: Name = ""
+    tentative: bool = False  # the caller has yet to read, and yields to a reader that may only be late
 
 
 class Leave(Call[None]):
@@ -239,7 +240,8 @@ class Leases:
 
     def renew(self, now: float, node: str, call: Renew) -> bool:
         blob = self._blob(now, call.digest)
-        if blob.live_reader(now) not in ("", node):
+        lapsed = blob.lapsed_reader(now) if call.tentative else ""
+        if (blob.live_reader(now) or lapsed) not in ("", node):
             return False
         blob.zone(call.zone).put(now, node, holds=False)
         blob.reader, blob.reader_zone, blob.until = node, call.zone, now + LEASE_TTL

@@ -168,7 +168,8 @@ class Seeker:
         unwanted = {*self._around.avoided(), *self._parts.network.own, ""}
         coordinators, digest, placement = self._parts.coordinators, self._digest, self._placement
         # The claim goes first, so that of two nodes with a lease each, at least one sees the other.
-        coordinators.tell(digest, Renew(digest, placement.lease, self._parts.policy.zone), skip_owner=True)
+        claim = Renew(digest, placement.lease, self._parts.policy.zone, tentative=True)
+        coordinators.tell(digest, claim, skip_owner=True)
         answers = await coordinators.survey(digest, Locate(digest), timeout=wait_for_ranks(placement))
         sightings = [sighting for _, sighting in answers]
         rival = rival_reader(placement, sightings, unwanted)

@@ -5,7 +5,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from p2pimg.cluster import leases
-from p2pimg.cluster.leases import LEASE_TTL, Announce, CountCopies, Join, Leases, Leave, Locate, Renew
+from p2pimg.cluster.leases import GRACE, LEASE_TTL, Announce, CountCopies, Join, Leases, Leave, Locate, Renew
+from p2pimg.cluster.takeover import rival_reader
 from p2pimg.oci.digest import Digest
 
 NODES = [f"10.0.0.{n}:5051" for n in range(1, 6)]
@@ -79,8 +80,46 @@ def test_a_successor_has_a_higher_epoch_and_the_old_reader_is_told():
     rules = Leases()
     first = rules.join(1, NODES[0], Join(BLOB))
     assert not rules.join(1 + LEASE_TTL - 0.1, NODES[1], Join(BLOB)).lease
-    assert rules.join(1 + LEASE_TTL, NODES[1], Join(BLOB)).lease > first.lease
+    assert rules.join(1 + LEASE_TTL, NODES[1], Join(BLOB, stalled=True)).lease > first.lease
     assert not rules.renew(1 + LEASE_TTL, NODES[0], Renew(BLOB, first.lease))
+
+
+@pytest.mark.parametrize(
+    ("late", "call", "passes"),
+    [
+        (0, Join(BLOB), False),
+        (GRACE - 0.1, Join(BLOB), False),
+        (GRACE, Join(BLOB), True),
+        (0, Join(BLOB, stalled=True), True),
+        (0, Join(BLOB, avoid=NODES[:1]), True),
+    ],
+)
+def test_a_lapsed_lease_passes_only_to_a_node_with_reason_to_doubt_the_reader(late, call, passes):
+    rules = Leases()
+    rules.join(1, NODES[0], Join(BLOB))
+    placement = rules.join(1 + LEASE_TTL + late, NODES[1], call)
+    assert (bool(placement.lease), placement.reader) == (passes, NODES[passes])
+
+
+def test_a_new_owner_learns_of_the_reader_from_the_first_node_that_it_chose():
+    owner, rank = Leases(), Leases()
+    rank.renew(1, NODES[0], Renew(BLOB, 1))
+    now = 2 + LEASE_TTL  # its renewals are late
+    placement = owner.join(now, NODES[1], Join(BLOB))
+    assert not rank.renew(now, NODES[1], Renew(BLOB, placement.lease, tentative=True))
+    rival = rival_reader(placement, [rank.locate(now, NODES[1], Locate(BLOB))], NODES[1:2])
+    owner.leave(now, NODES[1], Leave(BLOB, still_pulling=True, reader=rival))
+    placement = owner.join(now, NODES[2], Join(BLOB))
+    assert (placement.lease, placement.reader) == (0, NODES[0])
+
+
+def test_of_two_nodes_that_different_owners_chose_the_later_sees_the_other():
+    rank, rivals = Leases(), []
+    for caller in NODES[:2]:
+        placement = Leases().join(1, caller, Join(BLOB))
+        rank.renew(1, caller, Renew(BLOB, placement.lease, tentative=True))
+        rivals.append(rival_reader(placement, [rank.locate(1, caller, Locate(BLOB))], [caller]))
+    assert rivals == ["", NODES[0]]
 
 
 def test_a_zone_without_a_copy_has_one_gateway():

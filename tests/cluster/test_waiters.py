@@ -24,6 +24,7 @@ async def test_every_waiter_is_answered(monkeypatch, seed):
         await sleep(0)
 
     monkeypatch.setattr(service.asyncio, "sleep", hurried)
+    monkeypatch.setattr(service.leases, "GATHERING", 0)
     coordinators = SimpleNamespace(network=SimpleNamespace(handlers=handlers))
     running = asyncio.create_task(service.Coordinator(coordinators, None, lambda: clock[0]).run())
     held = []

@@ -1,0 +1,48 @@
+"""When a node pings a peer, and when it dials a coordinator again."""
+
+import pytest
+
+from p2pimg.cluster.coordinators import redial_spread
+from p2pimg.cluster.link import REST, SILENCE, Link
+from p2pimg.cluster.wire import Hello, Ping
+
+
+def ticks_until_down(link, each_tick=lambda: None):
+    for count in range(1, 100):
+        each_tick()
+        if not link.tick():
+            return count
+    return None
+
+
+@pytest.fixture
+def link():
+    link = Link("10.0.0.1:5051")
+    link.hello = Hello(link.address, "boot", "0", 0)
+    return link
+
+
+def test_an_idle_link_is_pinged_late(link):
+    assert ticks_until_down(link) == REST + SILENCE
+
+
+def test_a_link_is_pinged_soon_after_something_was_told(link):
+    link.tell(Ping())
+    assert ticks_until_down(link) == 2 + SILENCE
+
+
+def test_a_spare_coordinator_is_pinged_soon_while_a_call_is_open(link):
+    link.watchers = 1
+    assert ticks_until_down(link) == 2 + SILENCE
+
+
+@pytest.mark.parametrize(("boot", "expected"), [("boot", None), ("another boot", REST + SILENCE)])
+def test_a_peer_that_speaks_on_its_own_link_needs_no_ping_unless_it_has_restarted(link, boot, expected):
+    assert ticks_until_down(link, lambda: link.saw_life(boot)) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "live", "seconds"), [(100, 2, 0), (7500, 2, 60), (7500, 1, 30), (7500, 0, 0), (20_000, 2, 80)]
+)
+def test_a_crowd_comes_back_to_a_coordinator_in_turns_while_others_stand_in(nodes, live, seconds):
+    assert redial_spread(nodes, live, members=3) == seconds
