@@ -12,7 +12,7 @@ from benchmarks import results
 from benchmarks.simulator import check
 from benchmarks.simulator.world import Model, simulate
 
-SIZES = {100: 1, 2500: 2, 10_000: 8}  # nodes: the coarseness that makes them affordable
+SIZES = {100: 1, 2500: 1, 10_000: 4}  # nodes: the coarseness that makes them affordable
 SLOW, CHURN = 0.02, 0.05
 
 

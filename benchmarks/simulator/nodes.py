@@ -127,13 +127,13 @@ class Transfers:
             elif other and self.swarming >> index & 1:
                 download.ready = now
                 download.helpers.append(other)
-                download.flows.append(self._open(index, other))
+                download.flows.append(self._open(index, other, 1 - (now + self._share.node.start) % 1))
 
     def _abandon(self, index: int) -> None:
         self.end(index)
         self._world.links.held[self._share.first_cell + index] = 0
 
-    def _open(self, index: int, source: Neighbour) -> tuple[Neighbour, int]:
+    def _open(self, index: int, source: Neighbour, delay: float = 0) -> tuple[Neighbour, int]:
         share, world = self._share, self._world
         peer, layout, cell = world.nodes[source.address], share.layer.layout, share.layer.first_cell + index
         source.taking |= 1 << index
@@ -144,7 +144,7 @@ class Transfers:
             peer.number,
             layout.chunk_size if index < layout.count - 1 else layout.length(index),
             layout.piece_size,
-            world.now + world.model.connect,
+            world.now + world.model.connect + delay,
         )
         world.owners[flow] = share, index
         return source, flow
@@ -208,7 +208,7 @@ class Share:
             self._stream = world.links.open(cell, world.registry_cell, *ends, ENDLESS, 1, now + TICK / 10)
             world.links.held[cell], self._reading = 0, None
             world.readers[self] = None
-            self._sample = now, self.node.read, world.links.sent[self.node.number]
+            self._sample = now, world.links.received[self.node.number], world.links.sent[self.node.number]
 
     def read(self, now: float) -> None:
         """Cuts chunks from what the registry has sent. A successor reads only what its neighbours lack."""
@@ -257,13 +257,13 @@ class Share:
         world, node, digest = self.world, self.node, self.layer.digest
         if number % 4 == 0:
             world.ask(world.leases.renew, node, Renew(digest, self._epoch))
-        then, read, sent = self._sample
+        then, received, sent = self._sample
         if now - then < 2:
             return
-        self._sample = now, node.read, world.links.sent[node.number]
+        self._sample = now, world.links.received[node.number], world.links.sent[node.number]
         backlog = (self.stock.scarce & ~self.around.held).bit_count()
         pullers = self.around.pullers()
-        choked = self._sample[2] - sent < (node.read - read) / 2 or any(n.shuns for n in pullers)
+        choked = self._sample[2] - sent < (self._sample[1] - received) / 2 or any(n.shuns for n in pullers)
         if choked and backlog > 2 and len(pullers) > 1 and self._epoch < 6:
             self.stop_reading()
             world.ask(world.leases.leave, node, Leave(digest, still_pulling=True))

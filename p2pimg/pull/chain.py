@@ -13,6 +13,7 @@ The chain follows the first ring, from a source round to its *tail*, whose uplin
 from collections.abc import Callable, Collection
 
 from p2pimg.cluster.ranking import Rings
+from p2pimg.pull.duties import Duties
 from p2pimg.pull.neighbour import Aside, Neighbour
 
 FAR_BEHIND = 12  # chunks
@@ -20,6 +21,7 @@ VERDICT_TTL = 60.0
 _SECOND_VERDICT_WITHIN = 10.0
 _EVIDENCE = 1.0  # seconds for which the signs must last
 _SETTLE = 2.0  # after a verdict, while rates still show the old predecessor
+_ROOM = 0.7
 _SHARE = 0.55
 _LONGEST_LINE = 32
 
@@ -32,25 +34,20 @@ class Pace:
         self.rate, self.idle = rate, idle
         self._slow = "", float("-inf")  # who, and since when
         self._at_fault_since = float("-inf")
-        self._takers: dict[str, Collection[str]] = {}  # by blob
-
-    def note_takers(self, blob: str, takers: Collection[str]) -> None:
-        if takers:
-            self._takers[blob] = takers
-        else:
-            self._takers.pop(blob, None)
-
-    def serves(self, but_blob: str, but_node: str) -> bool:
-        """Whether another node needs the uplink for another blob."""
-        return any(
-            node != but_node for blob, nodes in self._takers.items() if blob != but_blob for node in nodes
-        )
+        self._peak = 0.0
+        self.duties = Duties()
 
     def is_slow(self, now: float, address: str) -> bool:
         return address == self._slow[0] and now - self._slow[1] < VERDICT_TTL
 
     def at_fault(self, now: float) -> bool:
         return now - self._at_fault_since < VERDICT_TTL
+
+    def has_room(self) -> bool:
+        """Whether the downlink carries much less than it has been seen to."""
+        rate = self.rate()
+        self._peak = max(rate, self._peak)
+        return rate < _ROOM * self._peak
 
     def has_verdict(self, now: float) -> bool:
         return now - self._slow[1] < VERDICT_TTL

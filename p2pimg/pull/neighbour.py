@@ -55,8 +55,9 @@ class State(Call[None], array_like=True):
     redirect: str = ""  # line up behind this node instead of me
     large: bool = False  # the swarm is; its first nodes joined before the coordinator could say so
     asks: bytes = b""  # of `takes`: I am waiting for you to have the torrent
-    allows_rest: bool = False  # I understand `rests`
+    allows_rest: bool = False  # I understand `rests` and `grants`
     rests: bytes = b""  # one byte: the ticks by which my next word may be late
+    grants: bytes = b""  # of `scarce`, in a large swarm: these are yours to take
 
 
 def to_bytes(bits: int) -> bytes:
@@ -97,7 +98,10 @@ class Neighbour:
     rate: int = 0
     redirect: str = ""
     allows_rest: bool = False
+    grants: int = 0
     # What this node did:
+    granted: int = 0
+    granted_turn: int = 0
     taking: int = 0
     asking: int = 0
     listed: int = 0  # entries sent to it

@@ -1,5 +1,6 @@
 """One blob's neighbours: who they are, what they say, and what they are told."""
 
+import functools
 import logging
 import math
 import time
@@ -12,6 +13,8 @@ from p2pimg.oci.chunks import TINY_BLOB, indexes, lowest
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.chain import Chain, Pace, redirect_for
+from p2pimg.pull.duties import Duty
+from p2pimg.pull.grants import BACKED_UP, Grants
 from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State, to_bits, to_bytes
 from p2pimg.pull.sources import BEHIND, LARGE_SWARM, QUIET, Invitations, Sources
 from p2pimg.pull.stock import Stock, Void
@@ -61,9 +64,10 @@ class Neighbourhood:
         self._network, self._suspects = network, suspects
         self._digest, self._stock, self._zone = digest, stock, zone
         self._avoided: dict[str, float] = {}
-        self._invitations = Invitations()
+        self._invitations, self._grants = Invitations(), Grants()
         self.pace = pace or Pace()
         self._chain = Chain(network.address, self.pace)
+        self.sources.elsewhere = functools.partial(self.pace.duties.takes_from, digest)
         self._nearest: list[str] = []
         self._role: tuple[object, ...] = ()
         self._standing: tuple[object, ...] = ()
@@ -229,13 +233,14 @@ class Neighbourhood:
 
     def tell(self, now: float, coming: int, live: int) -> None:
         """News goes at once to those who wait for it, and to the others with their keep-alive."""
-        stock, chain, members = self._stock, self._chain, self.members.values()
+        stock, chain, members, duties = self._stock, self._chain, self.members.values(), self.pace.duties
         scarce = 0 if self.sources.tiny else stock.scarce
         loads = {n.address: load for n in members if (load := _load_of(n, stock.have))}
-        self.pace.note_takers(self._digest, loads)
-        self._invitations.decide(
-            now, scarce, members, busy=bool(scarce) and self.pace.serves(self._digest, "")
-        )
+        if scarce:
+            self._place_scarce(now, scarce)
+        duties.note(self._digest, Duty(loads, [n.address for n in members if n.taking], self._grants.placing))
+        if self.sources.large and stock.layout.count > 1 and duties.placing() > BACKED_UP:
+            scarce = stock.have | live  # so that no neighbour takes what it can get elsewhere
         standing = self._invitations.guest, self.sources.needy, self.orphan_until > now
         all_concerned = self._moved or standing != self._standing or self.orphan_until > now
         self._moved, self._standing = False, standing
@@ -247,9 +252,10 @@ class Neighbourhood:
             idle = n.allows_rest and not (n.involved or stance.eager or stance.invites or scarce)
             rests = _REST if idle else 0
             n.due |= rests < n.told_rests
-            urgent = (stance, n.wanted, stock.complete, chain.aside, for_follower)
+            urgent = (stance, n.wanted, stock.complete, chain.aside, for_follower, n.granted)
             offer = stock.have | live if n.swarms else stock.have
-            unlisted = lowest(stock.known & ~n.known & ~n.listed, _ENTRIES_AT_ONCE) if n.heard else 0
+            unknown = stock.known & ~n.known & ~n.listed if n.heard else 0
+            unlisted = lowest(unknown, _ENTRIES_AT_ONCE) | unknown & n.granted
             awaited = (n.eager or stance.invites) and (unlisted or offer & ~n.told_offer & ~n.have)
             opened = live & ~n.told_live & ~n.have & (-1 if n.follows else n.asks)
             if not (n.due or urgent != n.told or awaited or opened or n.asking & ~n.told_taking):
@@ -260,7 +266,7 @@ class Neighbourhood:
                 n.silent = max(n.silent, 0)
             n.told_offer, n.told_live, n.told_taking = offer, live, n.taking
             load = sum(loads.values()) - loads.get(n.address, 0)
-            load = load or int(n.local and self.pace.serves(self._digest, n.address))
+            load = load or int(n.local and duties.serves(self._digest, n.address))
             state = State(
                 self._digest,
                 stock.layout.size,
@@ -283,10 +289,21 @@ class Neighbourhood:
                 tail=chain.tail,
                 large=self.sources.large,
                 allows_rest=True,
+                grants=to_bytes(n.granted),
                 rests=to_bytes(rests),
                 **stance._asdict(),
             )
             self._network.tell(n.address, state)
+
+    def _place_scarce(self, now: float, scarce: int) -> None:
+        members, duties = self.members.values(), self.pace.duties
+        if self.sources.large and self._stock.layout.count > 1:
+            self._grants.decide(now, scarce, members, busy=bool(duties.placing(self._digest)))
+            self._moved = True
+            if any(n.allows_rest for n in self.pullers()):
+                self._invitations.guest = None
+                return
+        self._invitations.decide(now, scarce, members, busy=duties.serves(self._digest))
 
     def _stance(self, now: float, n: Neighbour) -> _Stance:
         before, shuns = n is self.sources.predecessor, self._chain.shunned.get(n.address, Aside.NO)
@@ -304,7 +321,7 @@ class Neighbourhood:
         for address in self.members:
             self._network.tell(address, State(self._digest, self._stock.layout.size, mood))
         self.members.clear()
-        self.pace.note_takers(self._digest, ())
+        self.pace.duties.note(self._digest, Duty())
 
     def _distrusts(self, address: str) -> bool:
         """Only a node that is still pulling has anything to fear from a neighbour."""
@@ -341,6 +358,7 @@ class Neighbourhood:
         place = state.shuns, state.aside, state.before, state.tail, state.redirect
         self._rearrange |= place != (n.shuns, n.aside, n.before, n.tail, n.redirect)
         n.shuns, n.aside, n.before, n.tail, n.redirect = place
+        n.grants = to_bits(state.grants) & n.have
         n.asks = to_bits(state.asks) & n.takes
         self.needs_coordinator |= state.orphan
         self.sources.large |= state.large and n.local

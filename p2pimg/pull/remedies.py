@@ -4,6 +4,7 @@
 2. One that has stopped is repaired: fetched whole from a second source, without the swarm.
 3. One that is far slower than the rest gets a helper, a second source in its torrent. That is a neighbour
    with an uplink to spare, or after twice as long, any: but not while this node keeps up with its source.
+4. In a large swarm a chunk gets a helper once it pauses, or while the downlink has room.
 """
 
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from p2pimg.pull.sources import QUIET
 
 REPAIR_AFTER = 2.0  # without a byte, from a source that has the whole chunk
 REPAIR_PATIENTLY_AFTER = 6.0  # if the source is waiting for it too, or this node is busy with other chunks
+HELP_AFTER = 0.4
+STUCK_AFTER = 0.7
 _KEEPING_UP = 0.75  # of the source's rate
 
 
@@ -50,6 +53,7 @@ class Remedies:
         sources, neighbours = around.sources, around.members.values()
         gone = around.members.get(source.address) is not source or not source.offer & bit
         if gone and not download.helpers:
+            sources.wary |= bit
             return Remedy.BEGIN_ANEW, None
         overtaken = sources.is_overtaken(index, have)
         if (source.have & bit and idle > 1) or source.silent > QUIET:
@@ -60,6 +64,25 @@ class Remedies:
             patience = max(REPAIR_PATIENTLY_AFTER, (queued and sources.patience()) or 0)
         if now - download.progressed > patience:
             return Remedy.REPAIR, sources.second_source(index, neighbours, desperate=True)
+        other = (
+            self._mesh_helper(now, bit, download)
+            if sources.large
+            else self._chain_helper(now, index, download, overtaken)
+        )
+        return Remedy.HELP if other else Remedy.NONE, other
+
+    def _mesh_helper(self, now: float, bit: int, download: Download) -> Neighbour | None:
+        if now - (download.ready or download.began) <= HELP_AFTER * (1 + len(download.helpers)):
+            return None
+        if not self._around.pace.has_room() and now - download.progressed <= STUCK_AFTER:
+            return None
+        awake = (n for n in self._around.members.values() if n.swarms and n.silent < QUIET)
+        holders = (n for n in awake if n.have & ~n.scarce & ~n.taking & bit)
+        return min(holders, key=lambda n: (n.taking.bit_count(), n.load), default=None)
+
+    def _chain_helper(self, now: float, index: int, download: Download, overtaken: bool) -> Neighbour | None:
+        around, source, bit = self._around, download.source, 1 << index
+        sources, neighbours = around.sources, around.members.values()
         shunned = source.aside == Aside.SLOW and source is not sources.predecessor
         if shunned or overtaken or any(n.have & bit and (n is source or not n.load) for n in neighbours):
             download.ready = download.ready or now
@@ -69,5 +92,5 @@ class Remedies:
                 desperate = lateness > 2 and not around.aside and not keeping_up
                 other = sources.second_source(index, neighbours, desperate=desperate)
                 if other and other.swarms and not other.taking & bit:
-                    return Remedy.HELP, other
-        return Remedy.NONE, None
+                    return other
+        return None

@@ -7,19 +7,21 @@ exactly, with one connection per chunk and no piece sent twice. The other neighb
 2. It turns to the least loaded of the others when its predecessor is silent. When that is merely slow or
    behind, it takes only from those with an uplink to spare: the rest would pass the delay to their followers.
 3. A large swarm's chain would be too long, and too often broken. There a node takes one chunk at a time from
-   every neighbour, picked at random so that neighbours differ. Slow ones are simply asked less often.
-4. A source's own chunks are left to its follower, so it uploads one copy. It invites one more neighbour while
+   every neighbour: if it can, a whole one that the others lack. Slow ones are simply asked less often.
+   A source's own chunks go where it grants them; see `grants`.
+4. In a chain they are left to its follower, so it uploads one copy. It invites one more neighbour while
    that one gets ahead of the follower, and tries this now and then in case the follower is slow.
 5. A node that has had nothing for a while takes from anyone. That delays all who follow the giver, so it
    waits longer in a long chain, and while other blobs keep its predecessor busy.
 """
 
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.pull.neighbour import Aside, Neighbour
 
+BLOBS_PER_SOURCE = 2  # in a large swarm. More would only make each chunk slower
 WINDOW = 24  # a node fetches only among the lowest chunks that it lacks
 PER_SOURCE = 16
 BACKLOG = 3  # of those, how many the source may already hold in full
@@ -39,6 +41,8 @@ class Sources:
     def __init__(self, address: str, count: int) -> None:
         self.predecessor: Neighbour | None = None
         self.large = False
+        self.wary = 0  # chunks begun in vain. Taken as they arrive, they might go round in a circle
+        self.elsewhere: Callable[[str], int] = lambda address: 0  # other blobs being taken from a node
         self.pullers = 0  # as the coordinator last said
         self.passed_by: list[Neighbour] = []  # would be the predecessor, had one of us not stepped aside
         self.needy = False
@@ -63,7 +67,9 @@ class Sources:
         adrift = self._is_adrift(now, before, waiting=bool(unstarted & offered) and not coming)
         if self.large and not self._small:
             self.needy = True
-            yield from self._from_all(unstarted, awake, adrift=adrift)
+            # A chunk that is nowhere near must not keep the window from moving on.
+            unstarted = lowest(known & ~have & (common | coming), WINDOW) & ~coming | unstarted
+            yield from self._from_all(unstarted, known & ~have & ~coming, awake, adrift=adrift)
             return
         lost = self.predecessor is None or (self.predecessor.heard and not before)
         slow = bool(before and (before.have & ~have).bit_count() >= BEHIND)
@@ -89,19 +95,25 @@ class Sources:
                 yield index, source
 
     def _from_all(
-        self, unstarted: int, awake: list[Neighbour], *, adrift: bool
+        self, unstarted: int, wanted: int, awake: list[Neighbour], *, adrift: bool
     ) -> Iterator[tuple[int, Neighbour]]:
         for n in awake:
+            for index in indexes(n.grants & wanted):
+                unstarted, wanted = unstarted & ~(1 << index), wanted & ~(1 << index)
+                yield index, n
+        begun = any(n.taking for n in awake)  # so that no blob is shut out by the others
+        for n in awake:
             # Nobody else has what a source holds, so there must be no pause between its chunks.
-            is_source = n.pinned or (n is self.predecessor and n.scarce)
-            if n.taking and not is_source:
+            is_source = n.pinned or (n is self.predecessor and n.scarce and not n.allows_rest)
+            if not is_source and (n.taking or (begun and self.elsewhere(n.address) >= BLOBS_PER_SOURCE)):
                 continue
-            allowed = unstarted & n.offer
+            allowed = unstarted & (n.have | n.offer & ~self.wary)
             if not (is_source or adrift or n.invites or n in self.passed_by):
                 allowed &= ~n.scarce if n.local else 0
             while allowed and (_has_room(n) if is_source else not n.taking):
-                index = self._dice.choice(list(indexes(allowed)))
+                index = self._dice.choice(list(indexes(_rarest(allowed & n.have or allowed, n, awake))))
                 allowed, unstarted = allowed & ~(1 << index), unstarted & ~(1 << index)
+                begun = True
                 yield index, n
 
     def is_overtaken(self, index: int, have: int) -> bool:
@@ -145,6 +157,14 @@ class Sources:
         if not stuck:
             self._waiting_since = (self._waiting_since or now) if waiting else None
         return now - (self._waiting_since or now) > patience
+
+
+def _rarest(chunks: int, source: Neighbour, neighbours: list[Neighbour]) -> int:
+    once = twice = thrice = 0
+    for n in neighbours if chunks.bit_count() > 1 else ():
+        theirs = 0 if n is source else n.have | n.coming
+        once, twice, thrice = once | theirs, twice | once & theirs, thrice | twice & theirs
+    return chunks & ~once or chunks & ~twice or chunks & ~thrice or chunks
 
 
 def _is_spare(n: Neighbour) -> bool:

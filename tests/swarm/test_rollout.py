@@ -90,3 +90,20 @@ def test_limits_hold_the_swarm_back(registry, tmp_path, option):
         holder.pull("app:1")
         assert other.pull("app:1").seconds > 2  # a lower bound, which no slow machine can break
         assert other.received()["upstream"] == 0
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_tiny_blob_comes_from_a_peer_of_any_release(registry, tmp_path, older):
+    image = random_image([20_000], seed=5)
+    registry.push("app:1", image)
+    forget = "import p2pimg.pull.direct as d\nd.GetTinyBlob.__name__ = 'Unknown'\n"
+    (tmp_path / "sitecustomize.py").write_text(forget if older else "")
+    with cluster(2, tmp_path, registry.upstreams, start=False) as (holder, other):
+        holder.env["PYTHONPATH"] = f"{tmp_path}:{CHECKOUT}"
+        for daemon in (holder, other):
+            daemon.start()
+        for daemon in (holder, other):
+            daemon.wait_for_peers(2)
+        holder.pull("app:1")
+        other.pull("app:1")
+        assert other.received() == {"upstream": 0, "swarm": 0, "peer": image.size}
