@@ -98,6 +98,14 @@ def _rollouts(shrink: float) -> dict[str, Case]:
                 _copies(),
             ),
             case(
+                "mesh",
+                "12 nodes at 25 Mbit/s, the same image, under the rules for a large swarm",
+                Scenario(12, mesh=True),
+                ours,
+                _ratio(),
+                _copies(),
+            ),
+            case(
                 "slow-node",
                 "cold-16, one node with a third of the uplink",
                 Scenario(slow_nodes=1),
@@ -160,14 +168,14 @@ def _real_image() -> Case:
     def alone() -> float:
         return real_image.rollout(1, settings["rate"], mirrored=False)["slowest"]
 
-    def run(mirrored: bool) -> Figures:
-        figures = real_image.rollout(**settings, mirrored=mirrored)
+    def run(mirrored: bool, cached: bool = False) -> Figures:
+        figures = real_image.rollout(**settings, mirrored=mirrored, cached=cached)
         return {**figures, "alone": alone(), "ratio": figures["slowest"] / alone()}
 
     return Case(
         "4 nodes at 100 Mbit/s, Debian with numpy, scipy and pyarrow, through containerd until it has run",
         settings,
-        {"p2pimg": lambda: run(True), "direct": lambda: run(False)},
+        {"p2pimg": lambda: run(True), "cache": lambda: run(False, cached=True), "direct": lambda: run(False)},
         (
             Figure("image, MiB", "image_mib"),
             Figure("slowest node, s", "slowest"),

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from benchmarks.scenario import IMAGE, Site
 from tests.lab.client import Pull
-from tests.lab.daemon import Daemon, cluster
+from tests.lab.daemon import Daemon, as_mesh, cluster
 from tests.lab.process import Process
 from tests.lab.pulls import Direct, Pulls, Source, pull_together
 from tests.lab.registry import Registry
@@ -54,6 +54,7 @@ def daemons_on(site: Site) -> Iterator[list[Daemon]]:
         options=scenario.options,
         node_options=zones,
         coordinators=scenario.coordinators,
+        env=as_mesh(site.folder) if scenario.mesh else None,
     ) as daemons:
         yield daemons
 

@@ -27,6 +27,7 @@ from tests.lab.daemon import cluster
 from tests.lab.images import MIB, Image, file_layer
 from tests.lab.needs import TOOLS, need_program, need_root
 from tests.lab.process import Process
+from tests.lab.registry import Registry
 
 SUITE, PYTHON = "bookworm", "3.11"
 WHEELS = ("numpy==2.2.6", "scipy==1.15.3", "pyarrow==20.0.0")
@@ -85,10 +86,11 @@ def _written(process: Process) -> int:
     return psutil.Process(process.pid).io_counters().write_bytes
 
 
-def rollout(nodes: int, rate: float, mirrored: bool) -> Figures:
+def rollout(nodes: int, rate: float, mirrored: bool, cached: bool = False) -> Figures:
+    """Through p2pimg if `mirrored`, through one shared pull-through cache if `cached`, else directly."""
     with ExitStack() as stack:
         folder = stack.enter_context(
-            results.scratch(f"real-image-{nodes}-{'p2pimg' if mirrored else 'direct'}")
+            results.scratch(f"real-image-{nodes}-{'p2pimg' if mirrored else 'cache' if cached else 'direct'}")
         )
         where = stack.enter_context(site(Scenario(nodes, rate), folder, image()))
         boxes = [stack.enter_context(Box(node, folder / node.name)) for node in where.nodes]
@@ -97,8 +99,12 @@ def rollout(nodes: int, rate: float, mirrored: bool) -> Figures:
         if mirrored:
             options = ["--containerd-root", containerd.ROOT]
             daemons = stack.enter_context(cluster(boxes, folder, where.registry.upstreams, options=options))
+        url = where.url
+        if cached:
+            host = where.network.add("cache", rate=rate)
+            url = stack.enter_context(Registry(folder / "cache", host, proxy_for=url)).url
         for runtime in runtimes:
-            runtime.use_mirror(where.registry.name, where.url, daemons[0].url if mirrored else None)
+            runtime.use_mirror(where.registry.name, url, daemons[0].url if mirrored else None)
         where.shape()
         os.sync()
         reference = f"{where.registry.name}/{IMAGE}"

@@ -180,6 +180,7 @@ def main() -> None:
     add("--warm-nodes", type=int, default=0, help="how many hold the image beforehand")
     add("--zones", type=int, default=0)
     add("--coordinators", type=int, help="how many of the nodes are in --peers (default: all)")
+    add("--mesh", action="store_true", help="follow the rules for a large swarm, however few the nodes")
     add("--contenders", nargs="+", choices=CONTENDERS, default=["p2pimg"])
     add("--repeats", type=int, default=1)
     add("--alone", type=float, metavar="SECONDS", help="one direct pull's time, to skip measuring it")

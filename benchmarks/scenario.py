@@ -35,6 +35,8 @@ class Scenario:
     zones: int = 0
     coordinators: int | None = None
     options: tuple[str, ...] = ()
+    mesh: bool = False
+    """The daemons follow the rules for a large swarm, however few they are."""
 
     def zone_of(self, index: int) -> str | None:
         return f"zone-{index % self.zones}" if self.zones else None

@@ -8,7 +8,7 @@ from benchmarks import results
 from benchmarks.results import Figures
 from benchmarks.simulator.world import Model, simulate
 
-CASES = ("cold-8", "cold-16", "cold-48", "slow-node")
+CASES = ("cold-8", "cold-16", "cold-48", "slow-node", "mesh")
 _SEEDS = (1, 2, 3)
 
 
@@ -28,6 +28,7 @@ def compare(case: str) -> Figures | None:
             settings["slow_nodes"],
             spread=0.05,
             seed=seed,
+            mesh=settings.get("mesh", False),
         )
         for seed in _SEEDS
     ]

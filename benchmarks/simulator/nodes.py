@@ -1,4 +1,4 @@
-"""A simulated node. Its neighbours, its news and its choice of sources are the product's own code.
+"""A simulated node. Its neighbours, its news, its sources and its remedies are the product's own code.
 
 What does I/O in the product is modelled here: `Transfers` stands for pull/exchange.py, and `Share` for
 pull/{share,seeker,reader,lease}.py.
@@ -127,7 +127,8 @@ class Transfers:
             elif other and self.swarming >> index & 1:
                 download.ready = now
                 download.helpers.append(other)
-                download.flows.append(self._open(index, other, 1 - (now + self._share.node.start) % 1))
+                next_second = 1 - (now + self._share.node.start) % 1  # when libtorrent dials a helper
+                download.flows.append(self._open(index, other, next_second))
 
     def _abandon(self, index: int) -> None:
         self.end(index)

@@ -58,6 +58,8 @@ class Model:
     patience: float = 6
     """Direct pulls after which the run is given up."""
     seed: int = 1
+    mesh: bool = False
+    """The nodes follow the rules for a large swarm, however few they are."""
 
     @property
     def alone(self) -> float:
@@ -213,6 +215,7 @@ def _running_in(world: World) -> Iterator[None]:
             (neighbourhood, "time", SimpleNamespace(monotonic=lambda: world.now)),
             (neighbourhood, "lowest", lowest),
             (sources, "lowest", lowest),
+            (neighbourhood, "LARGE_SWARM", 0 if world.model.mesh else sources.LARGE_SWARM),
             (neighbourhood, "to_bytes", int),  # no message is encoded, so sets of chunks travel as they are
             (neighbourhood, "to_bits", lambda bits: bits or 0),
             (Address, "parse", functools.cache(Address.parse)),

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab.client import Client, Pull, Response
 from tests.lab.host import LOOPBACK, Host, Word, endpoint
+from tests.lab.needs import CHECKOUT
 from tests.lab.process import Process
 
 SOURCES = ("upstream", "swarm", "peer")
@@ -162,6 +163,17 @@ def new_key_file(folder: Path) -> Path:
     return path
 
 
+def patched(folder: Path, code: str) -> dict[str, str]:
+    """The environment of a daemon that runs `code` first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": f"{folder}:{CHECKOUT}"}
+
+
+def as_mesh(folder: Path) -> dict[str, str]:
+    """The environment in which any swarm counts as large. Too many daemons would be needed to make one."""
+    return patched(folder, "import p2pimg.pull.sources as s\ns.LARGE_SWARM = 0\n")
+
+
 @contextmanager
 def cluster(
     nodes: int | Sequence[Host],
@@ -172,6 +184,7 @@ def cluster(
     node_options: Mapping[int, Sequence[Word]] | None = None,
     coordinators: int | None = None,
     start: bool = True,
+    env: Mapping[str, str] | None = None,
 ) -> Iterator[list[Daemon]]:
     """Daemons that have found each other: that many on loopback, or one on each host.
 
@@ -180,7 +193,7 @@ def cluster(
     hosts = [LOOPBACK] * nodes if isinstance(nodes, int) else nodes
     key_file = new_key_file(folder)
     daemons = [
-        Daemon(folder / f"daemon{index}", upstreams, host=host, key_file=key_file, options=options)
+        Daemon(folder / f"daemon{index}", upstreams, host=host, key_file=key_file, options=options, env=env)
         for index, host in enumerate(hosts)
     ]
     peers = [daemon.peer_address for daemon in daemons[:coordinators]]

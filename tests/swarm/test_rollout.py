@@ -5,9 +5,8 @@ import json
 import pytest
 
 from p2pimg.demo.images import make_image
-from tests.lab.daemon import Daemon, cluster
+from tests.lab.daemon import Daemon, as_mesh, cluster, patched
 from tests.lab.images import MIB, random_image
-from tests.lab.needs import CHECKOUT
 from tests.lab.pulls import pull_together
 from tests.lab.registry import Registry
 from tests.upstream.faulty import FaultyRegistry, in_thread
@@ -39,15 +38,8 @@ def test_a_cold_rollout_costs_one_pull(registry, tmp_path):
 def test_a_large_swarm_shares_a_pull_as_a_mesh(registry, tmp_path):
     image = random_image([16 * MIB], seed=2)
     registry.push("app:1", image)
-    # Too many daemons would be needed to get there by numbers, so the threshold is lowered in each.
-    (tmp_path / "sitecustomize.py").write_text("import p2pimg.pull.sources as s\ns.LARGE_SWARM = 0\n")
-    with cluster(5, tmp_path, registry.upstreams, options=["--log-level", "debug"], start=False) as daemons:
-        for daemon in daemons:
-            daemon.env["PYTHONPATH"] = f"{tmp_path}:{CHECKOUT}"
-            daemon.start(wait=False)
-        for daemon in daemons:
-            daemon.wait_ready()
-            daemon.wait_for_peers(5)
+    options = ["--log-level", "debug"]
+    with cluster(5, tmp_path, registry.upstreams, options=options, env=as_mesh(tmp_path)) as daemons:
         pull_together(daemons, "app:1")
         assert registry.counts().blob_bytes <= 1.05 * image.size
         assert total(daemons, "swarm") >= 0.8 * 4 * image.size
@@ -97,9 +89,8 @@ def test_a_tiny_blob_comes_from_a_peer_of_any_release(registry, tmp_path, older)
     image = random_image([20_000], seed=5)
     registry.push("app:1", image)
     forget = "import p2pimg.pull.direct as d\nd.GetTinyBlob.__name__ = 'Unknown'\n"
-    (tmp_path / "sitecustomize.py").write_text(forget if older else "")
     with cluster(2, tmp_path, registry.upstreams, start=False) as (holder, other):
-        holder.env["PYTHONPATH"] = f"{tmp_path}:{CHECKOUT}"
+        holder.env = patched(tmp_path, forget if older else "")
         for daemon in (holder, other):
             daemon.start()
         for daemon in (holder, other):
