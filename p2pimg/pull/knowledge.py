@@ -21,6 +21,10 @@ PATIENCE = 3.0  # how long a check may take when something stale could be served
 REFUSAL_TTL = 5.0
 _OUTAGE_PATIENCE = 0.3  # the same, just after a check of that repository has failed
 _OUTAGE_MEMORY = 3.0
+# Whoever checks a layer reads it. One reader for a whole image is quicker than several, whose registry
+# connections compete with each other's chunks. So the node that read the config gets a head start.
+_DEFERRED_TURNS = 4
+_DEFERENCE = 0.1
 _MAX_FLIGHTS = 4096
 _MAX_REFUSALS = 4096
 _MAX_COMPARED = 4096
@@ -63,6 +67,7 @@ class _Flight:
 class Knowledge:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._coordinators = parts, parts.coordinators
+        self.trails: Callable[[Repository], bool] = lambda repository: False  # another node is ahead in it
         self._table = parts.cache.records.table("facts")
         self._refusals: dict[str, tuple[Fact, float]] = {}
         self._outages: dict[Repository, float] = {}
@@ -198,7 +203,12 @@ class Knowledge:
             has_stale = bool(own and own.value and question.will_do(own))
             if failure and has_stale:
                 break
-            call = self._lookup(question, has_stale=has_stale, wait=turn > 0, stand=not failure)
+            defers = (
+                turn < _DEFERRED_TURNS
+                and question.key.startswith("blob/")
+                and self.trails(question.repository)
+            )
+            call = self._lookup(question, has_stale=has_stale, wait=turn > 0, stand=not (failure or defers))
             finding = await self._coordinators.ask(question.key, call, LOOKUP_POLL + 15)
             if finding.fact and question.keep:
                 self.learn(finding.fact)
@@ -212,6 +222,8 @@ class Knowledge:
                 raise _refusal_error(finding.refusal)
             if finding.failing or failure:
                 break
+            if defers and not finding.checker:
+                await asyncio.sleep(_DEFERENCE)
             if finding.elected:
                 try:
                     return await self._check(question)

@@ -33,6 +33,7 @@ class Puller:
         self.knowledge = Knowledge(parts)
         self.gate = Gate(parts, self.knowledge)
         self.shares = Shares(parts)
+        self.knowledge.trails = self.shares.community.trails
         origin = Origin(parts)
         self.manifests = Manifests(parts, self.knowledge, self.gate, origin)
         self.blobs = Blobs(parts, self.gate, origin, self.shares, content)

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _LINGER = 4  # ticks without a neighbour
 _MAX_SOURCES = 8
+_TRAILING_FOR = 2.0
 _FIRST_CHUNK_WITHIN = 5.0
 _CAUGHT_UP_FOR = 2.0
 
@@ -44,8 +45,12 @@ class Community:
     pace: Pace = field(default_factory=Pace)
     turns: Turns = field(default_factory=Turns)
     leaving: bool = False
+    trailing: tuple[Repository | None, float] = None, 0  # its config came from a peer; and until when
     quick: Metronome = field(default_factory=lambda: Metronome(TICK))
     calm: Metronome = field(default_factory=lambda: Metronome(2 * TICK))
+
+    def trails(self, repository: Repository) -> bool:
+        return self.trailing[0] == repository and time.monotonic() < self.trailing[1]
 
 
 class Share:
@@ -153,6 +158,8 @@ class Share:
             await self.seeker.run()
             await self.parts.cache.finish(blob, stock.chunks)
             self.sources.clear()
+            if self.around.sources.tiny and not stock.scarce:
+                self.community.trailing = self.repository, time.monotonic() + _TRAILING_FOR
             stock.finish()
             log.info(
                 "pulled",
