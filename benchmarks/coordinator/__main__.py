@@ -1,4 +1,4 @@
-"""Light clients begin a 20-layer pull against three real coordinators, three times: once with a restart."""
+"""Light clients begin a 20-layer pull against three real coordinators, twice: once with a restart."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def main() -> None:
     links, sound = figures["links"], True
     print(f"{3 * load.clients} links, made beforehand in {links['seconds']:.0f} s")
     print(f"  coordinators: {_row(links['coordinator_cpu_seconds'])} CPU s; {_row(links['heap_mib'])} MiB")
-    for name in ("slower", "steady", "restart"):
+    for name in ("steady", "restart"):
         wave = figures[name]
         print(
             f"{name}: {wave['placed']} pulls placed in {wave['calls']} calls; "

@@ -1,4 +1,4 @@
-"""Three real daemons, a crowd with its links up, and three waves of pulls, the last with a restart."""
+"""Three real daemons, a crowd with its links up, and two waves of pulls, the second with a restart."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,6 @@ from tests.lab.images import MIB
 
 _PER_PROCESS = 4000  # clients; each has three descriptors
 _PATIENCE = 900
-SLOWER = 3
-"""The first wave is spread this much wider, for a machine whose few cores the clients share."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,6 @@ def measure(load: Load, folder: Path) -> Figures:
             budget_owner = by_address[rank(slot_of(route_of(REGISTRY)), by_address)[0]]
             return {
                 "links": setup,
-                "slower": _wave("slower", replace(load, window=SLOWER * load.window), daemons, crowds, None),
                 "steady": _wave("steady", load, daemons, crowds, None),
                 "restart": _wave("restart", load, daemons, crowds, budget_owner),
             }

@@ -7,8 +7,8 @@
 4. An idle permit is recalled as soon as someone needs its place. A busy one is recalled only when claims
    of some urgency have stopped moving, and then one at a time.
 5. A 429 or 503 stops all turns until the pause is over. Then one probe goes, and its answer ends the pause.
-6. A permit that is not renewed lapses after PERMIT_TTL. One that is renewed but unknown is adopted, so the
-   budget outlives its coordinator.
+6. A permit that is not renewed lapses after PERMIT_TTL, or later in a cluster whose calls can queue for that
+   long. One that is renewed but unknown is adopted, so the budget outlives its coordinator.
 """
 
 import random
@@ -21,6 +21,7 @@ from p2pimg.cluster.claims import BULK, GLANCE, METADATA, SMALL, SPARE, Claim, W
 from p2pimg.cluster.wire import Call
 
 PERMIT_TTL = 4.0
+MAX_PERMIT_TTL = 40.0
 PROBE_TTL = 10.0
 MAX_PAUSE = 600.0
 MAX_WAITING = 20_000
@@ -28,6 +29,10 @@ OLDEST_EVERY = 4
 STARVED_AFTER = {METADATA: 2.0, SMALL: 3.0, BULK: 10.0}
 LET_GO_RATE = 2.0  # clients per second, in the whole cluster
 LET_GO_WITHIN = 45.0
+
+
+def permit_ttl(cluster_size: int) -> float:
+    return min(PERMIT_TTL + cluster_size // 250, MAX_PERMIT_TTL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +57,7 @@ class Standing(msgspec.Struct, omit_defaults=True):
     quota_limit: int | None = None
     bandwidth: float = 0  # for each permit that is reading a blob
     recalled: list[str] = []
+    ttl: float = PERMIT_TTL
 
 
 class Acquire(Call[Turn]):
@@ -124,6 +130,7 @@ class _Load:
 class Budget:
     def __init__(self, limits: Limits, now: float, rng: random.Random) -> None:
         self.limits = limits
+        self.ttl = PERMIT_TTL
         self.permits: dict[str, _Permit] = {}
         self.waiting = Waiting()
         self.quota: tuple[int | None, int | None] = None, None
@@ -180,7 +187,7 @@ class Budget:
         for id in call.released:
             self.permits.pop(id, None)
             self.waiting.remove(id)
-            self._released[id] = now + PERMIT_TTL
+            self._released[id] = now + self.ttl
             if id == self._probe:
                 self._probe = ""
 
@@ -211,6 +218,7 @@ class Budget:
             *self.quota,
             self._share(),
             [id for id, permit in self.permits.items() if permit.recalled],
+            self.ttl,
         )
 
     def decide(self, now: float) -> dict[str, Turn]:
@@ -220,7 +228,7 @@ class Budget:
         while self._may_send(now) and (waiter := self._next(now)):
             claim = waiter.claim
             self.waiting.remove(claim.id, served=True)
-            self.permits[claim.id] = _Permit(claim, now + PERMIT_TTL, now)
+            self.permits[claim.id] = _Permit(claim, now + self.ttl, now)
             self._moved[claim.urgency] = now
             self._tokens -= 1
             self._turns += 1
@@ -306,9 +314,9 @@ class Budget:
 
     def _hold(self, now: float, claim: Claim) -> None:
         if permit := self.permits.get(claim.id):
-            permit.until = now + PERMIT_TTL
+            permit.until = now + self.ttl
         elif claim.id not in self._released and len(self.permits) < MAX_WAITING:
-            self.permits[claim.id] = _Permit(claim, now + PERMIT_TTL, now)
+            self.permits[claim.id] = _Permit(claim, now + self.ttl, now)
 
     def _share(self) -> float:
         reading = sum(not permit.idle and permit.claim.urgency > METADATA for permit in self.permits.values())

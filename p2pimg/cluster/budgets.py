@@ -8,7 +8,18 @@ from typing import Any
 
 import msgspec
 
-from p2pimg.cluster.budget import Acquire, Budget, LetGo, Limits, Park, Report, Standing, Turn
+from p2pimg.cluster.budget import (
+    MAX_PERMIT_TTL,
+    Acquire,
+    Budget,
+    LetGo,
+    Limits,
+    Park,
+    Report,
+    Standing,
+    Turn,
+    permit_ttl,
+)
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.wire import Unreachable
 from p2pimg.oci.errors import Error, Unavailable
@@ -18,6 +29,7 @@ IDLE_FOR = 15.0  # an idle connection is worth keeping this long, since NAT gate
 _REPORTS_RETURN = 2.5  # after a restart, every holder has reported within this time
 _RENEWALS_RETURN = 1.25  # the same, from holders whose links are up
 _ABSENCE = 2.0  # a node that has not looked at a budget for this long may have been stood in for
+_STAND_IN_PATIENCE = 30.0
 _MAX_HOPS = 3
 _MAX_REGISTRIES = 1024
 
@@ -114,12 +126,15 @@ class Budgets:
     async def _take_over(self, registry: str, desk: _Desk) -> None:
         """Learn of the permits that an earlier owner gave, before giving any."""
         await self._coordinators.settled.wait()
-        answers = await self._coordinators.survey(
-            route_of(registry), Report(registry, forwarded=True), skip=0
-        )
+        # After a restart, only the stand-in knows of them. It is waited for as long as it is alive.
+        patience = _STAND_IN_PATIENCE if time.monotonic() - self._started < _STAND_IN_PATIENCE else 1
+        call = Report(registry, forwarded=True)
+        answers = await self._coordinators.survey(route_of(registry), call, skip=0, timeout=patience)
         now = time.monotonic()
         others = [standing for member, standing in answers if member not in self._network.own]
         for standing in others:
+            if standing.ttl > desk.budget.ttl:  # this node's roster may be as new as its budget
+                desk.budget.ttl = min(standing.ttl, MAX_PERMIT_TTL)
             desk.budget.report(now, Report(registry, standing.permits))
             if standing.paused_for:
                 desk.budget.pause(now, standing.paused_for)
@@ -185,6 +200,8 @@ class Budgets:
                     raise Unavailable(f"more than {_MAX_REGISTRIES} registries are in use")
                 del self._desks[min(idle, key=lambda name: self._desks[name].used)]
             self._desks[registry] = _Desk(registry, Budget(self._limits(registry), now, random.Random()))
+        budget = self._desks[registry].budget
+        budget.ttl = max(budget.ttl, permit_ttl(self._coordinators.cluster_size))
         self._desks[registry].used = now
         self._desks[registry].attend(now)
         return self._desks[registry]

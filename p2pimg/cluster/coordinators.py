@@ -21,8 +21,9 @@ SURVEYED = 6  # ranks that are asked before anyone goes to the registry
 PROBED = 64  # up to this many members are dialled ahead of need, so that dead ones cost a pull nothing
 _MAX_MEMBERS = 16384
 _MAX_MET = 256
-_DIALS_PER_SECOND = 125  # a quarter of a core. A coordinator that is busy with handshakes would seem dead
-_LONGEST_SPREAD = 80
+_DIALS_PER_SECOND = 50  # a coordinator that is busy with handshakes would seem dead
+_LONGEST_SPREAD = 160
+_CROWD = 250  # nodes; fewer can all dial at once
 _CALM_ROUNDS = 6  # of probing, left out while no link changes
 # With more members than PROBED:
 _RANKED = 256
@@ -32,6 +33,8 @@ _CUT_OFF = 32  # members down, and none up, after which the rest are not worth a
 
 def redial_spread(cluster_size: int, live: int, members: int) -> float:
     """Seconds over which nodes come back to a coordinator. The fewer others are left, the sooner."""
+    if cluster_size < _CROWD:
+        return 0
     return min(cluster_size // _DIALS_PER_SECOND, _LONGEST_SPREAD) * min(live / max(members - 1, 1), 1)
 
 
@@ -174,7 +177,7 @@ class Coordinators:
 
     def _spread(self) -> float:
         """Coordinators themselves wait for nothing, since they must agree on who owns a budget."""
-        if self.cluster_size < _DIALS_PER_SECOND or not self.network.own.isdisjoint(self._member_set):
+        if self.cluster_size < _CROWD or not self.network.own.isdisjoint(self._member_set):
             return 0
         return redial_spread(self.cluster_size, len(self._company()), len(self.members))
 

@@ -19,7 +19,7 @@ _Gathered = tuple[asyncio.Future[leases.Placement], str, leases.Join, leases.Pla
 
 LOOKUP_POLL = 15.0
 _GATHERED_WITHIN = 0.02
-_NEW_FOR = 120.0  # the nodes of a large cluster take this long to come back and announce
+_NEW_FOR = 180.0  # the nodes of a large cluster take this long to come back and announce
 
 
 class Coordinator:

@@ -1,7 +1,11 @@
 """When a node pings a peer, and when it dials a coordinator again."""
 
+import random
+
 import pytest
 
+from p2pimg.cluster.budget import Budget, Limits, Report, permit_ttl
+from p2pimg.cluster.claims import Claim
 from p2pimg.cluster.coordinators import redial_spread
 from p2pimg.cluster.link import REST, SILENCE, Link
 from p2pimg.cluster.wire import Hello, Ping
@@ -42,7 +46,15 @@ def test_a_peer_that_speaks_on_its_own_link_needs_no_ping_unless_it_has_restarte
 
 
 @pytest.mark.parametrize(
-    ("nodes", "live", "seconds"), [(100, 2, 0), (7500, 2, 60), (7500, 1, 30), (7500, 0, 0), (20_000, 2, 80)]
+    ("nodes", "live", "seconds"), [(100, 2, 0), (7500, 2, 150), (7500, 1, 75), (7500, 0, 0), (20_000, 2, 160)]
 )
 def test_a_crowd_comes_back_to_a_coordinator_in_turns_while_others_stand_in(nodes, live, seconds):
     assert redial_spread(nodes, live, members=3) == seconds
+
+
+@pytest.mark.parametrize(("nodes", "seconds"), [(1, 4), (249, 4), (7500, 34), (20_000, 40)])
+def test_a_permit_outlasts_the_queues_that_a_cluster_of_its_size_can_cause(nodes, seconds):
+    budget = Budget(Limits(1, 1, 50), 0, random.Random(0))
+    budget.ttl = permit_ttl(nodes)
+    budget.report(1, Report("registry.test", [Claim("id", "node:1", "app", 0, 0)]))
+    assert [len(budget.standing(1 + late).permits) for late in (seconds - 0.1, seconds)] == [1, 0]

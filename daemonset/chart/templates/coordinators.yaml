@@ -6,7 +6,7 @@ metadata:
 spec:
   replicas: {{ .Values.coordinators.replicas }}
   # Time for nodes to announce to one replica before the next is replaced.
-  # The nodes of a large cluster take turns to dial a new coordinator, for up to 80 s.
+  # The nodes of a large cluster take turns to dial a new coordinator, for up to twice this long.
   minReadySeconds: 90
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
