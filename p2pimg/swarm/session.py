@@ -46,6 +46,7 @@ class Torrent:
     def __init__(self, key: bytes, index: int, seed: bool, watcher: Watcher) -> None:
         self.key, self.index, self.watcher = key, index, watcher
         self.seed = seed
+        self.flushing = False
         self.received = 0
         self.dialled: set[Address] = set()
         self.handle: Any = None
@@ -74,6 +75,7 @@ class Swarm:
         self._tuning = settings.for_rate(0)
         self._handlers = {
             lt.torrent_finished_alert: self._on_finished,
+            lt.cache_flushed_alert: self._on_flushed,
             lt.state_update_alert: self._on_updates,
             lt.add_torrent_alert: self._on_added,
             lt.session_stats_alert: self._on_stats,
@@ -85,8 +87,8 @@ class Swarm:
         """Blocks until the port is open."""
         params = lt.session_params()
         params.settings = self._settings
-        # With the other back ends, a piece may not be in the file yet when its alert arrives.
-        params.disk_io_constructor = "posix_disk_io_constructor"
+        # It keeps files open and writes whole pieces. The posix back end opens the file for each 16 KiB.
+        params.disk_io_constructor = "pread_disk_io_constructor"
         self._session = lt.session(params)
         everyone = lt.ip_filter()  # rate limits would otherwise spare private addresses, which is all we have
         everyone.add_rule("0.0.0.0", "255.255.255.255", 1 << lt.session.global_peer_class_id)
@@ -191,7 +193,12 @@ class Swarm:
             torrent.watcher.torrent_ready(torrent.index)
 
     def _on_finished(self, alert: Any) -> None:
-        if (torrent := self._torrent_of(alert)) and not torrent.seed:
+        """Pieces may still be in memory. A finished torrent goes on to flush them by itself."""
+        if torrent := self._torrent_of(alert):
+            torrent.flushing = True
+
+    def _on_flushed(self, alert: Any) -> None:
+        if (torrent := self._torrent_of(alert)) and torrent.flushing and not torrent.seed:
             torrent.seed, self.last_progress = True, time.monotonic()
             torrent.watcher.chunk_arrived(torrent.index)
 
