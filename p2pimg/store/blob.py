@@ -12,10 +12,12 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Unavailable
 from p2pimg.store.files import BlobFiles, ChunkWriter, Extent, NoRoom, open_verified
 from p2pimg.store.loan import Gone, Loan
+from p2pimg.store.receipt import Receipt
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_RECEIPTS = 8
 _BATCH = 2 << 20  # bytes handed to a thread at once
 
 
@@ -42,6 +44,7 @@ class Blob:
         self.awaited_until = 0.0  # monotonic; it was fetched ahead of a client that has yet to ask
         self.users = 0
         self._listing: asyncio.Future[dict[int, Chunk]] | None = None
+        self._receipts: list[Receipt] = []
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -64,12 +67,16 @@ class Blob:
 
     def forget_list(self) -> None:
         """Lists are kept in memory only while the blob is in use, or while one is being made."""
+        self._receipts.clear()
         if self._listing and self._listing.done():
             self._listing = None
 
     async def open(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
         """The chunk, once its hash has matched. `sinks` see its bytes on the way. Raises Corrupt."""
-        opening = asyncio.get_running_loop().run_in_executor(None, self._open, chunk, *sinks)
+        receipt = None if sinks else self._take_receipt(chunk)
+        opening = asyncio.get_running_loop().run_in_executor(
+            None, lambda: (receipt and receipt.redeem()) or self._open(chunk, *sinks)
+        )
         try:
             return await asyncio.shield(opening)
         except asyncio.CancelledError:
@@ -122,17 +129,24 @@ class Blob:
     async def accept(self, chunk: Chunk) -> None:
         """`check`, then `note`, in one visit to a thread."""
 
-        def both() -> None:
-            self._open(chunk).file.close()
+        def both() -> Receipt:
+            receipt = Receipt.issue(self.folder / str(chunk.index), chunk, self._open)
             self.files.note(chunk)
+            return receipt
 
-        await writing(both)
+        receipt = await writing(both)
+        self._receipts = [*self._receipts[1 - _RECEIPTS :], receipt]
         self.empty = False
 
     async def note(self, chunk: Chunk) -> None:
         """Record a verified chunk, so that a restart resumes after it."""
         await writing(self.files.note, chunk)
         self.empty = False
+
+    def _take_receipt(self, chunk: Chunk) -> Receipt | None:
+        if receipt := next((one for one in self._receipts if one.chunk == chunk), None):
+            self._receipts.remove(receipt)
+        return receipt
 
     def _open(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
         return self._read(
