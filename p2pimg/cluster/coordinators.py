@@ -22,6 +22,7 @@ PROBED = 64  # up to this many members are dialled ahead of need, so that dead o
 _MAX_MEMBERS = 16384
 _MAX_MET = 256
 _DIALS_PER_SECOND = 50  # a coordinator that is busy with handshakes would seem dead
+_REDIALS_AT_ONCE = 12
 _LONGEST_SPREAD = 160
 _CROWD = 250  # nodes; fewer can all dial at once
 _CALM_ROUNDS = 6  # of probing, left out while no link changes
@@ -208,7 +209,6 @@ class Coordinators:
         probed = self.members if len(self.members) <= PROBED else []
         own = sorted(network.own & self._member_set, key=lambda member: (is_loopback(member), member))
         listed_as = own and (network.address if is_loopback(own[0]) else own[0])
-        spread = self._spread()
         for member in probed:
             if member in network.own:
                 continue
@@ -218,8 +218,9 @@ class Coordinators:
                 if listed_as and self._introduced.get(member) != boot:
                     self._introduced[member] = boot
                     network.tell(member, Introduce(listed_as))
-            elif member not in network.down or now - network.down[member][0] > 1 + self._jitter * spread:
+            elif member not in network.down:
                 network.dial(member)
+        self._redial(probed, now - 1 - self._jitter * self._spread())
         cut_off = not probed and self._sweep(now)
         if cut_off != self._cut_off:
             self._cut_off = cut_off
@@ -237,6 +238,15 @@ class Coordinators:
         )
         if not pending or now - self._started > 2.5:
             self.settled.set()
+
+    def _redial(self, members: list[str], failed_before: float) -> None:
+        """A few at a time. Where processors are short, all at once would time out together, every time."""
+        network = self.network
+        down = sorted((network.down[m][0], m) for m in members if m in network.down and m not in network.own)
+        room = _REDIALS_AT_ONCE - sum(map(network.is_dialling, members))
+        due = [member for since, member in down if since < failed_before and not network.is_dialling(member)]
+        for member in due[: max(room, 0)]:
+            network.dial(member)
 
     def _sweep(self, now: float) -> bool:
         """Too many to dial them all: try the dead again, and others as long as most turn out dead.

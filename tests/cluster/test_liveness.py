@@ -1,14 +1,16 @@
 """When a node pings a peer, and when it dials a coordinator again."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 
 from p2pimg.cluster.budget import Budget, Limits, Report, permit_ttl
 from p2pimg.cluster.claims import Claim
-from p2pimg.cluster.coordinators import redial_spread
+from p2pimg.cluster.coordinators import Coordinators, redial_spread
 from p2pimg.cluster.link import REST, SILENCE, Link
 from p2pimg.cluster.wire import Hello, Ping
+from p2pimg.oci.address import Address
 
 
 def ticks_until_down(link, each_tick=lambda: None):
@@ -58,3 +60,19 @@ def test_a_permit_outlasts_the_queues_that_a_cluster_of_its_size_can_cause(nodes
     budget.ttl = permit_ttl(nodes)
     budget.report(1, Report("registry.test", [Claim("id", "node:1", "app", 0, 0)]))
     assert [len(budget.standing(1 + late).permits) for late in (seconds - 0.1, seconds)] == [1, 0]
+
+
+def test_dead_members_are_dialled_a_few_at_a_time_and_each_in_turn():
+    network = Mock(own=set(), down={}, on_change=[], boot_of=lambda member: None)
+    members = [Address(f"10.0.0.{number}", 5051) for number in range(1, 41)]
+    coordinators, dialling, rounds = Coordinators(network, members, 24, []), set(), []
+    network.dial, network.is_dialling = dialling.add, dialling.__contains__
+    network.down.update(dict.fromkeys(map(str, members), (-100.0, "it does not answer")))
+    for turn in range(4):
+        coordinators._probe()
+        coordinators._probe()
+        rounds.append(set(dialling))
+        network.down.update(dict.fromkeys(dialling, (turn - 50.0, "it does not answer")))
+        dialling.clear()
+    assert [len(dialled) for dialled in rounds] == [12] * 4
+    assert set().union(*rounds) == set(network.down)
