@@ -6,8 +6,8 @@ metadata:
 spec:
   replicas: {{ .Values.coordinators.replicas }}
   # Time for nodes to announce to one replica before the next is replaced.
-  # The nodes of a large cluster take turns to dial a new coordinator, for up to twice this long.
-  minReadySeconds: 90
+  # The nodes of a large cluster take turns to dial a new coordinator, for up to twice this long, unless it is the only one.
+  minReadySeconds: {{ ternary 90 10 (gt (int .Values.coordinators.replicas) 1) }}
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
