@@ -3,7 +3,8 @@
 1. A chunk whose source has gone is begun anew.
 2. One that has stopped is repaired: fetched whole from a second source, without the swarm.
 3. One that is far slower than the rest gets a helper, a second source in its torrent. That is a neighbour
-   with an uplink to spare, or after twice as long, any: but not while this node keeps up with its source.
+   with an uplink to spare, or after twice as long, any: but not while this node keeps up with its source,
+   and never a source that is still feeding the chain.
 4. In a large swarm a chunk gets a helper once it pauses, or while the downlink has room.
 """
 
@@ -91,6 +92,7 @@ class Remedies:
                 keeping_up = not overtaken and around.pace.rate() > _KEEPING_UP * source.rate > 0
                 desperate = lateness > 2 and not around.aside and not keeping_up
                 other = sources.second_source(index, neighbours, desperate=desperate)
-                if other and other.swarms and not other.taking & bit:
+                feeds_all = other and other.scarce & bit and other.load
+                if other and other.swarms and not (other.taking & bit or feeds_all):
                     return other
         return None

@@ -125,3 +125,13 @@ def test_in_a_large_swarm_a_chunk_that_pauses_soon_gets_help(moving, remedy):
     node.hear(BEFORE, live=b"\1", large=True)
     node.hear(RESERVE, have=b"\1", load=1)
     assert list(verdicts(node, [1.1 + STUCK_AFTER], moving=moving)) == [remedy]
+
+
+@pytest.mark.parametrize(("scarce", "remedy"), [(0, Remedy.HELP), (1, Remedy.NONE)])
+def test_a_source_that_still_feeds_the_chain_is_no_helper(scarce, remedy):
+    node = Node()
+    node.hear(BEFORE, have=to_bytes(1), load=1)
+    node.hear(RESERVE, have=to_bytes(1), scarce=to_bytes(scarce), load=1)
+    node.around.members[BEFORE].taking = 1
+    download = Download(node.around.members[BEFORE], began=1, progressed=60, ready=1)
+    assert Remedies(node.around).judge(60, 0, download, 0, 0)[0] is remedy
