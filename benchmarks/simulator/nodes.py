@@ -17,6 +17,7 @@ from p2pimg.oci.digest import Digest
 from p2pimg.pull.chain import Pace
 from p2pimg.pull.neighbour import Mood, Neighbour, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
+from p2pimg.pull.passing import PORTION
 from p2pimg.pull.remedies import REPAIR_AFTER, Download, Remedies, Remedy
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.suspects import Suspects
@@ -84,16 +85,19 @@ class Transfers:
     def __init__(self, share: Share) -> None:
         self.coming = 0
         self.swarming = 0
+        self.passing = False
         self.downloads: dict[int, _Download] = {}
         self._share, self._world, self._around = share, share.world, share.around
         self._remedies = Remedies(share.around)
 
     def begin(self, index: int, source: Neighbour, *, repair: bool = False) -> None:
         bit, now = 1 << index, self._world.now
+        sources = self._around.sources
         if source.swarms and not repair:
             self.swarming |= bit
-        elif not source.have & bit:
+        elif not (source.have & bit or sources.passes_on(source)):
             return
+        self.passing = sources.is_passed_on
         self.coming |= bit
         self.downloads[index] = _Download(source, now, now, flows=[self._open(index, source)])
 
@@ -105,6 +109,8 @@ class Transfers:
         keep = ~(1 << index)
         self.coming &= keep
         self.swarming &= keep
+        self._around.sources.wary |= self.passing
+        self.passing = False
         for source, flow in self.downloads.pop(index).flows:
             source.taking &= keep
             self._world.close(flow)
@@ -144,7 +150,7 @@ class Transfers:
             share.node.number,
             peer.number,
             layout.chunk_size if index < layout.count - 1 else layout.length(index),
-            layout.piece_size,
+            PORTION if self.passing else layout.piece_size,
             world.now + world.model.connect + delay,
         )
         world.owners[flow] = share, index
@@ -175,7 +181,8 @@ class Share:
         seeded = 0
         for n in members:
             seeded |= ~n.have if n.follows else n.takes
-        around.tell(now, transfers.coming, transfers.swarming | seeded & stock.have if around.swarm else 0)
+        live = transfers.swarming | seeded & stock.have if around.swarm else int(transfers.passing)
+        around.tell(now, transfers.coming, live)
 
     def tick(self, now: float, number: int) -> None:
         self.around.tick(number)

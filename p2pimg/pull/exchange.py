@@ -10,16 +10,17 @@ import time
 from dataclasses import dataclass
 
 from p2pimg.oci.address import Address
-from p2pimg.oci.chunks import indexes, lowest
+from p2pimg.oci.chunks import Chunk, indexes, lowest
 from p2pimg.oci.errors import Corrupt, Error, NotFound
-from p2pimg.pull.direct import chunk_from
+from p2pimg.pull.direct import SILENCE, chunk_from
 from p2pimg.pull.neighbour import Neighbour
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
+from p2pimg.pull.passing import Passing
 from p2pimg.pull.remedies import REPAIR_AFTER as REPAIR_AFTER
 from p2pimg.pull.remedies import REPAIR_PATIENTLY_AFTER as REPAIR_PATIENTLY_AFTER
 from p2pimg.pull.remedies import Download, Remedies, Remedy
-from p2pimg.pull.sources import BACKLOG
+from p2pimg.pull.sources import BACKLOG, QUIET
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Inflow
@@ -36,6 +37,7 @@ _SEED_LINGER = 2.0
 @dataclass(slots=True)
 class _Download(Download):
     work: asyncio.Task[None] | None = None  # being fetched over HTTP, or verified
+    early: bool = False  # over HTTP, from a source where it is still arriving
 
 
 class Exchange:
@@ -45,6 +47,7 @@ class Exchange:
         self._turns = turns
         self.coming = 0
         self.live = 0
+        self.passing: Passing | None = None
         self._parts, self._blob, self._stock, self._around, self._tasks = parts, blob, stock, around, tasks
         self._downloads: dict[int, _Download] = {}
         self._torrents: dict[int, Torrent] = {}
@@ -57,8 +60,8 @@ class Exchange:
 
     @property
     def open(self) -> int:
-        """Chunks whose torrents would accept a neighbour now."""
-        return self.live & ~self._unready
+        """Chunks that a neighbour can take now, held or not."""
+        return 1 if self.passing else self.live & ~self._unready
 
     def moving(self, now: float) -> int:
         """Chunks that are arriving at this moment."""
@@ -83,6 +86,8 @@ class Exchange:
             return
         for index, download in list(self._downloads.items()):
             if download.work:
+                if download.early and not self._is_awake(download.source):
+                    download.work.cancel()
                 continue
             remedy, other = self._remedies.judge(
                 now, index, download, self._stock.have, now - swarm.last_progress
@@ -163,13 +168,17 @@ class Exchange:
             source.asking |= bit
             if self._parts.swarm and (source.have & ~self._stock.have).bit_count() > BACKLOG + 1:
                 self._parts.swarm.hurry()
-        elif source.have & bit:
-            download.work = self._tasks.spawn(self._get(index, source))
+        elif source.have & bit or self._around.sources.passes_on(source):
+            download.early = not source.have & bit
+            download.work = self._tasks.spawn(self._get(index, download))
         else:
             return
         self._downloads[index] = download
         self.coming |= bit
         source.taking |= bit
+
+    def _is_awake(self, source: Neighbour) -> bool:
+        return self._around.members.get(source.address) is source and source.silent <= QUIET
 
     def _end(self, index: int, *, keep_torrent: bool) -> None:
         if download := self._downloads.pop(index, None):
@@ -194,36 +203,50 @@ class Exchange:
         if (torrent := self._torrents.pop(index, None)) and self._parts.swarm:
             self._parts.swarm.remove(torrent)
 
-    async def _get(self, index: int, source: Neighbour) -> None:
-        chunk, traffic = self._stock.chunks[index], self._parts.traffic
+    async def _get(self, index: int, download: _Download) -> None:
+        chunk, source, sources = self._stock.chunks[index], download.source, self._around.sources
         try:
-            async with (
-                self._turns.at(source.address, self._blob.size),
-                chunk_from(self._parts.network, source.address, self._blob, index) as portions,
-            ):
-                inflow = Inflow(portions, traffic, "peer")
-
-                async def read(limit: int) -> bytes:
-                    part = await inflow.read(limit)
-                    self._stock.progressed = time.monotonic()
-                    return part
-
-                await self._blob.write(index, read, chunk)
+            async with self._turns.at(source.address, self._blob.size):
+                if sources.is_passed_on:
+                    self.passing = Passing(chunk.length)
+                    self._stock.on_change()
+                silence = SILENCE + ((download.early and sources.patience()) or 0)
+                await self._copy(chunk, source, silence)
             await self._blob.note(chunk)
             self._stock.add(chunk, scarce=not source.local)
             self._log_arrival(index)
         except NoRoom as error:
             self._stock.fail(error)
         except Corrupt:
-            traffic.corrupt["peer"] += 1
+            self._parts.traffic.corrupt["peer"] += 1
             self._around.blame(source)
         except Error as error:
-            source.failures += 1
-            if isinstance(error, NotFound) or source.failures >= 2:
-                self._around.drop(source, str(error))
+            if not download.early:  # else the fault may lie anywhere up the chain
+                source.failures += 1
+                if isinstance(error, NotFound) or source.failures >= 2:
+                    self._around.drop(source, str(error))
         finally:
+            if self.passing:
+                self.passing.end()
+                self.passing, sources.wary = None, 1
             self._end(index, keep_torrent=True)
             self._stock.on_change()
+
+    async def _copy(self, chunk: Chunk, source: Neighbour, silence: float) -> None:
+        network, passing = self._parts.network, self.passing
+        async with chunk_from(network, source.address, self._blob, chunk.index, silence) as portions:
+            inflow = Inflow(portions, self._parts.traffic, "peer")
+
+            async def read(limit: int) -> bytes:
+                part = await inflow.read(limit)
+                self._stock.progressed = time.monotonic()
+                if passing:
+                    passing.add(part)
+                return part
+
+            await self._blob.write(chunk.index, read, chunk)
+        if passing:
+            passing.verified()
 
     async def _accept(self, index: int, download: _Download) -> None:
         chunk = self._stock.chunks[index]

@@ -20,6 +20,7 @@ from p2pimg.pull.habits import Habits
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
 from p2pimg.pull.parts import Parts
+from p2pimg.pull.passing import Passing
 from p2pimg.pull.seeker import Seeker
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
@@ -76,6 +77,10 @@ class Share:
     @property
     def registry(self) -> str:
         return self.repository.registry if self.repository else ""
+
+    @property
+    def passing(self) -> Passing | None:
+        return self._exchange.passing if self._exchange else None
 
     def offer(self, access: Access) -> None:
         """A client's logins, to read the registry with if this node gets the lease."""

@@ -12,6 +12,7 @@ from p2pimg.pull.chain import Pace
 from p2pimg.pull.direct import ChunkServer
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.parts import Parts
+from p2pimg.pull.passing import Passing
 from p2pimg.pull.seeker import ReadFor
 from p2pimg.pull.share import Community, Share
 from p2pimg.store.blob import Blob
@@ -30,7 +31,7 @@ class Shares:
         self._tasks: dict[Digest, asyncio.Task[None]] = {}
         parts.network.handlers.add(State, self._on_state)
         parts.network.handlers.add(ReadFor, self._on_read_for)
-        ChunkServer(parts.network, parts.traffic, self._open_chunk)
+        ChunkServer(parts.network, parts.traffic, self._open_chunk, self._passing)
 
     async def pull(self, access: Access, digest: Digest, size: int) -> Share:
         """Starts the blob coming, unless it is already. It goes on whether or not anyone waits."""
@@ -86,6 +87,9 @@ class Shares:
         access = Access(Repository.parse(call.repository, call.registry), (ANONYMOUS,))
         if not self.community.leaving and call.digest not in self.active:
             self._start(call.digest, call.size).offer(access)
+
+    def _passing(self, digest: Digest) -> Passing | None:
+        return self.active[digest].passing if digest in self.active else None
 
     async def _open_chunk(self, digest: Digest, index: int) -> Extent:
         cache, share = self._parts.cache, self.active.get(digest)

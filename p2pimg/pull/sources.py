@@ -13,6 +13,8 @@ exactly, with one connection per chunk and no piece sent twice. The other neighb
    that one gets ahead of the follower, and tries this now and then in case the follower is slow.
 5. A node that has had nothing for a while takes from anyone. That delays all who follow the giver, so it
    waits longer in a long chain, and while other blobs keep its predecessor busy.
+6. A small blob has no torrent, but goes down a chain as it arrives too. In a large swarm it can't, so there
+   a node that its predecessor keeps waiting soon takes it from anyone.
 """
 
 import random
@@ -31,7 +33,7 @@ ADRIFT_AFTER = 3.0
 HOP_PATIENCE = 0.1  # more, for each node that a chunk may have to pass
 BUSY_PATIENCE = 4  # times more
 _BUSY = 50_000  # bytes per second
-SMALL_BLOB_PATIENCE = 0.3  # it can't be passed on while it arrives, so a long chain would be slow
+SMALL_BLOB_PATIENCE = 0.3
 QUIET = 6  # ticks without a word, after which a neighbour gets no new requests
 AHEAD = 3
 FIRST_TRIAL = 2.0
@@ -53,6 +55,14 @@ class Sources:
         self._passed_over_since: float | None = None
         self._followed_have, self._followed_moved = 0, 0.0
 
+    @property
+    def is_passed_on(self) -> bool:
+        """Whether this is a small blob that goes down a chain as it arrives."""
+        return self._small and not (self.tiny or self.large)
+
+    def passes_on(self, n: Neighbour) -> bool:
+        return self.is_passed_on and n is self.predecessor and n.local and bool(n.live & ~self.wary)
+
     def choose(
         self, now: float, known: int, have: int, coming: int, neighbours: Collection[Neighbour]
     ) -> Iterator[tuple[int, Neighbour]]:
@@ -71,11 +81,14 @@ class Sources:
             unstarted = lowest(known & ~have & (common | coming), WINDOW) & ~coming | unstarted
             yield from self._from_all(unstarted, known & ~have & ~coming, awake, adrift=adrift)
             return
+        if unstarted and before and self.passes_on(before):
+            yield 0, before
+            return
         lost = self.predecessor is None or (self.predecessor.heard and not before)
         slow = bool(before and (before.have & ~have).bit_count() >= BEHIND)
         passed_over = self._small and unstarted & common and not (before and before.coming)
         self._passed_over_since = (self._passed_over_since or now) if passed_over else None
-        lost = lost or now - (self._passed_over_since or now) > SMALL_BLOB_PATIENCE or self.tiny
+        lost = lost or now - (self._passed_over_since or now) > self._small_patience(before) or self.tiny
         ahead = [n for n in awake if before and _is_spare(n) and _leads(n, before, have)]
         self.needy = self._small or lost or adrift or slow or bool(ahead)
         others_may_give = self.needy or self.passed_by or any(n.pinned or n.invites for n in awake)
@@ -147,6 +160,10 @@ class Sources:
         if self.large or not before or not before.heard or before.silent >= QUIET:
             return None
         return (ADRIFT_AFTER + HOP_PATIENCE * self.pullers) * (BUSY_PATIENCE if before.rate > _BUSY else 1)
+
+    def _small_patience(self, before: Neighbour | None) -> float:
+        busy = self.is_passed_on and not self.wary and before and before.rate > _BUSY
+        return SMALL_BLOB_PATIENCE + (HOP_PATIENCE * self.pullers if busy else 0)
 
     def _is_adrift(self, now: float, before: Neighbour | None, *, waiting: bool) -> bool:
         patience = self.patience() or ADRIFT_AFTER
