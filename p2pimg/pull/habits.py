@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from p2pimg.oci.errors import Error
-from p2pimg.pull.traffic import Inflow
+from p2pimg.pull.traffic import Inflow, too_full_to_cut
 from p2pimg.pull.turns import Turns
 
 _MEASURE = 0.5
+_MOSTLY = 0.9
 _WORTH_TRYING = 5.0  # seconds still to go
 _WORTH_CUTTING = 12 << 20  # the sockets of a GET that is cut short may hold a few MiB
 _SAMPLE_SECONDS = 0.4
@@ -33,10 +34,17 @@ class _Gauge:
 
     def __init__(self, inflow: Inflow) -> None:
         self._inflow, self._total, self._since = inflow, inflow.total, inflow.arrived
+        self._reads, self._waited = inflow.reads, inflow.waited
 
     @property
     def rate(self) -> float:
         return (self._inflow.total - self._total) / max(self._inflow.arrived - self._since, 1e-6)
+
+    def is_backed_up(self, remaining: int) -> bool:
+        """This node is the limit. A registry that sends in bursts fills each read too, but is waited for."""
+        inflow = self._inflow
+        busy = inflow.waited - self._waited < _MOSTLY * (inflow.arrived - self._since)
+        return busy and too_full_to_cut(inflow.total - self._total, inflow.reads - self._reads, remaining)
 
     async def after(self, seconds: float) -> float:
         await asyncio.sleep(seconds)
@@ -58,8 +66,9 @@ class Habits:
         useful: Callable[[], bool] = lambda: True,
     ) -> float | None:
         """Bytes per second, if the registry limits `first` to that and enough remains for it to matter."""
+        whole = _Gauge(first)
         earlier, rate = await _Gauge(first).after(_MEASURE), await _Gauge(first).after(_MEASURE)
-        if not rate or remaining < max(rate * _WORTH_TRYING, _WORTH_CUTTING):
+        if not rate or remaining < max(rate * _WORTH_TRYING, _WORTH_CUTTING) or whole.is_backed_up(remaining):
             return None
         limited, until, lasted = self._limited.get(registry, (False, 0, 0))
         if time.monotonic() < until:

@@ -12,13 +12,12 @@ from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
 from p2pimg.pull.reader import Reader
 from p2pimg.pull.stock import Stock
+from p2pimg.pull.traffic import too_full_to_cut
 
 _SAMPLE = 0.25
 _FEWEST, _MOST = 8, 32  # samples to judge by
 _EVIDENCE = 6 << 20  # bytes; on a slow link, one late chunk would otherwise look like a slow node
 _RENEW_EVERY = 4  # samples
-_BACKED_UP = 96 << 10  # bytes found waiting at each read
-_WORTH_ANY_WASTE = 256 << 20
 _MAX_EPOCH = 6  # past this, handing over is evidently not helping
 
 
@@ -81,8 +80,7 @@ class Lease:
         remaining = reader.unread().bit_count() * self._stock.layout.chunk_size
         if not pullers or self._renewal.epoch >= _MAX_EPOCH or remaining < max(2 * rate, 1):
             return None
-        # A busy node's sockets are full, and a handover would lose what they hold.
-        if new.read - old.read > (new.reads - old.reads) * _BACKED_UP and remaining < _WORTH_ANY_WASTE:
+        if too_full_to_cut(new.read - old.read, new.reads - old.reads, remaining):
             return None
         if node_rate < self.best_rate / 4 or self.best_rate < self._expected / 2:
             return "its download is slow"

@@ -6,6 +6,8 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
 _PEAK_DECAY = 0.995  # at each report from the swarm
+_BACKED_UP = 96 << 10  # bytes found waiting at each read
+_WORTH_ANY_WASTE = 256 << 20
 _MAX_REGISTRIES = 256  # clients choose these names, and each is a metric label
 
 
@@ -76,18 +78,26 @@ class Traffic:
         self.upstream_requests[registry if registry in self._registries else "other", kind, status] += 1
 
 
+def too_full_to_cut(count: int, reads: int, remaining: int) -> bool:
+    """A busy node's sockets are full, and a GET that is cut short loses what they hold."""
+    return count > reads * _BACKED_UP and remaining < _WORTH_ANY_WASTE
+
+
 class Inflow:
     """Turns a stream into `read(at most)`, counting and pacing its bytes."""
 
     def __init__(self, read: Callable[[], Awaitable[bytes]], traffic: Traffic, source: str) -> None:
         self.total = self.reads = 0
+        self.waited = 0.0  # seconds spent waiting for the stream
         self.arrived = time.monotonic()  # when `total` last grew
         self._read, self._traffic, self._source = read, traffic, source
         self._rest = b""
 
     async def read(self, limit: int) -> bytes:
         if not self._rest:
+            began = time.monotonic()
             self._rest = await self._read()
+            self.waited += time.monotonic() - began
             self.reads += 1
             self.total, self.arrived = self.total + len(self._rest), time.monotonic()
             self._traffic.received[self._source] += len(self._rest)
