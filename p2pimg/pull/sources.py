@@ -37,6 +37,7 @@ SMALL_BLOB_PATIENCE = 0.3
 QUIET = 6  # ticks without a word, after which a neighbour gets no new requests
 AHEAD = 3
 FIRST_TRIAL = 2.0
+_RARER = 10  # each trial sends about two chunks twice. A follower that slows down sharply brings one on early
 
 
 class Sources:
@@ -245,6 +246,6 @@ class Invitations:
             return False
         self._trial_until = now + min(1 / rate, FIRST_TRIAL)
         self._best_rate = rate
-        self._interval *= 3
+        self._interval *= _RARER
         self._backlog_since = None
         return True

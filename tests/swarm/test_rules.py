@@ -88,6 +88,15 @@ def test_a_source_tries_a_second_neighbour_and_keeps_it_only_if_it_gets_ahead():
     assert guest_at(2.1 + 2 * FIRST_TRIAL) is other
 
 
+def test_a_follower_that_keeps_its_pace_is_seldom_tried():
+    follower, other, invitations, trials = neighbour(follows=True), neighbour(), Invitations(), []
+    for now in range(1, 26):
+        follower.have = (1 << now) - 1
+        invitations.decide(now, ALL, [follower, other])
+        trials += [now] * (invitations.guest is other)
+    assert trials == [3, 24]
+
+
 def test_a_source_whose_follower_has_finished_leaves_the_rest_to_it():
     follower, other, invitations = neighbour(follows=True), neighbour(), Invitations()
     invitations.decide(1, 0b1, [follower, other])
