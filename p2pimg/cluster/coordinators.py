@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from p2pimg.cluster.names import Name
@@ -242,11 +242,16 @@ class Coordinators:
     def _redial(self, members: list[str], failed_before: float) -> None:
         """A few at a time. Where processors are short, all at once would time out together, every time."""
         network = self.network
-        down = sorted((network.down[m][0], m) for m in members if m in network.down and m not in network.own)
         room = _REDIALS_AT_ONCE - sum(map(network.is_dialling, members))
-        due = [member for since, member in down if since < failed_before and not network.is_dialling(member)]
+        due = [member for member in self._due(members, failed_before) if member not in network.own]
         for member in due[: max(room, 0)]:
             network.dial(member)
+
+    def _due(self, members: Iterable[str], failed_before: float) -> list[str]:
+        """Those to dial again, the longest since its last failure first."""
+        network = self.network
+        down = sorted((network.down[member][0], member) for member in members if member in network.down)
+        return [member for since, member in down if since < failed_before and not network.is_dialling(member)]
 
     def _sweep(self, now: float) -> bool:
         """Too many to dial them all: try the dead again, and others as long as most turn out dead.
@@ -254,8 +259,8 @@ class Coordinators:
         True if this node seems cut off from them.
         """
         network, company = self.network, self._company()
-        down = sorted((since, m) for m, (since, _) in network.down.items() if m in self._member_set)
-        for member in [m for since, m in down if now - since > 3 and not network.is_dialling(m)][:2]:
+        down = self._member_set.intersection(network.down)
+        for member in self._due(down, now - 3)[:2]:
             network.dial(member)
         if len(company) < len(down) < _RANKED:
             room = _SWEPT_AT_ONCE - sum(
