@@ -1,21 +1,27 @@
-"""Sends a verified extent of a file to a client, without copying it through the heap.
+"""Sends a verified extent of a file to a client, from a thread and through one small buffer.
 
-uvloop has no `loop.sendfile`, so a thread calls `os.sendfile` on a duplicate of the socket.
+Not with `sendfile`: that lends the socket the file's own pages, so a write to the file would reach the client
+however long after the hash it came, and one wrong byte fails a pull.
 """
 
 import asyncio
 import os
 import select
+import threading
 
-from p2pimg.oci.errors import Unavailable
 from p2pimg.pull.puller import Extent
 
 CLIENT_SILENCE = 300.0  # a runtime may stop reading while it unpacks
 _LINGER_MS = 20  # a thread waits this long for a quick client, and hands a slow one back to the loop
+_BLOCK = 256 << 10
+_thread = threading.local()
 
 
 async def send_extent(transport: asyncio.Transport | None, extent: Extent) -> None:
-    """Raises OSError if the client has gone, or has read nothing for CLIENT_SILENCE."""
+    """If the file turns out to have been touched, the extent is shortened to the sound bytes that were sent.
+
+    Raises OSError if the client has gone, or has read nothing for CLIENT_SILENCE.
+    """
     loop, sent = asyncio.get_running_loop(), 0
     async with asyncio.timeout(CLIENT_SILENCE):
         await asyncio.sleep(0)
@@ -27,31 +33,45 @@ async def send_extent(transport: asyncio.Transport | None, extent: Extent) -> No
         socket = transport.get_extra_info("socket").fileno()
         # The thread owns its descriptors, so a cancellation here can't pull them from under it.
         descriptors = os.dup(socket), os.dup(extent.file.fileno())
-        work = loop.run_in_executor(None, _send, *descriptors, extent.offset + sent, extent.length - sent)
+        work = loop.run_in_executor(None, _send, *descriptors, extent, sent)
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
-        sent += await asyncio.shield(work)
+        sent, extent.length = await asyncio.shield(work)
         if sent < extent.length and not transport.is_closing():
             await _writable(socket)
 
 
-def _send(socket: int, file: int, offset: int, length: int) -> int:
-    sent, poll = 0, select.poll()
+def _send(socket: int, file: int, extent: Extent, sent: int) -> tuple[int, int]:
+    """Goes on from `sent`. Gives how much has been sent by now, and how much is to be."""
+    if not hasattr(_thread, "buffer"):
+        _thread.buffer = memoryview(bytearray(_BLOCK))
+    block, poll = _thread.buffer[:0], select.poll()
     poll.register(socket, select.POLLOUT)
     try:
-        while sent < length:
+        while sent < extent.length:
+            if not block:
+                block = _read(file, extent, sent, _thread.buffer[: extent.length - sent])
+            if not block:
+                return sent, sent
             try:
-                count = os.sendfile(socket, file, offset + sent, length - sent)
+                count = os.write(socket, block)
             except BlockingIOError:
                 if poll.poll(_LINGER_MS):
                     continue
                 break
-            if not count:
-                raise Unavailable("a chunk's file shrank while it was sent")
-            sent += count
+            sent, block = sent + count, block[count:]
     finally:
         os.close(socket)
         os.close(file)
-    return sent
+    return sent, extent.length
+
+
+def _read(file: int, extent: Extent, start: int, buffer: memoryview) -> memoryview:
+    """Empty unless the bytes are surely those that were verified."""
+    try:
+        count = os.preadv(file, [buffer], extent.offset + start)
+        return buffer[: count if extent.is_untouched(file) else 0]
+    except OSError:  # the disk's fault, and not the client's
+        return buffer[:0]
 
 
 async def _writable(socket: int) -> None:

@@ -75,14 +75,20 @@ class Blobs:
     async def read(
         self, access: Access, blob: Descriptor, start: int, stop: int
     ) -> AsyncGenerator[Extent | bytes]:
-        """Of an admitted blob. An extent's file is open only until the next step."""
+        """Of an admitted blob. An extent's file is open only until the next step.
+
+        Whoever finds that file touched shortens the extent to what it has used, and the rest is checked anew.
+        """
         head = Head(blob.digest.hasher())
         for _ in range(_RESTARTS):
             try:
                 async with aclosing(self._from_cache(access, blob, start, stop, head)) as extents:
                     async for extent in extents:
-                        start += extent.length
+                        end = start + extent.length
                         yield extent
+                        start += extent.length
+                        if start < end:
+                            raise Corrupt("a chunk's file was written to while it was sent")
                 return
             except Corrupt as error:
                 log.warning(
@@ -122,7 +128,7 @@ class Blobs:
                     if end < stop:  # the next chunk is verified while this one is sent
                         ahead = self._parts.tasks.spawn(self._open(blob, find, index))
                     with extent.file:
-                        yield Extent(extent.file, extent.offset + skip, end - start)
+                        yield Extent(extent.file, extent.offset + skip, end - start, extent.stamp)
                     start = end
             except NoRoom:
                 if share and stop == wanted.size:

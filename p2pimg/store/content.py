@@ -11,7 +11,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from p2pimg.oci.chunks import MAX_BLOB, Layout
 from p2pimg.oci.digest import Digest
@@ -19,7 +18,7 @@ from p2pimg.oci.errors import Corrupt, Error, Invalid
 from p2pimg.store.blob import Blob
 from p2pimg.store.cache import Cache
 from p2pimg.store.eviction import MAX_BLOBS
-from p2pimg.store.files import NoRoom
+from p2pimg.store.files import NoRoom, Stamp
 from p2pimg.store.ledger import TINY
 from p2pimg.store.loan import Loan
 
@@ -33,15 +32,9 @@ _RETRY_PIN = 60.0
 _COARSEST_CLOCK = 3e9  # nanoseconds; a folder changed this recently may change again under the same time
 
 
-class _Stamp(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-
-
 @dataclass(slots=True)
 class _File:
-    stamp: _Stamp
+    stamp: Stamp
     due: float  # when our copy may give way to it
     retry: float = 0  # when to look again for room to copy it, if it is pinned
     blob: Blob | None = None  # that borrows it
@@ -79,7 +72,7 @@ class ContentStore:
         """For a file that is newer than the last scan."""
         if digest not in self._files:
             with suppress(OSError):
-                stamp = _stamp(await asyncio.to_thread(self._path(digest).stat))
+                stamp = Stamp.of(await asyncio.to_thread(self._path(digest).stat))
                 file = self._files.setdefault(digest, _File(stamp, time.monotonic() + self._settle))
                 self._borrow(digest, file, announce=True)
 
@@ -182,7 +175,7 @@ class ContentStore:
     def _path(self, digest: Digest) -> Path:
         return self._folder / digest.algorithm / digest.hex
 
-    def _list(self) -> dict[Digest, _Stamp] | None:
+    def _list(self) -> dict[Digest, Stamp] | None:
         """Blocks. None if nothing has changed."""
         folders, times = [self._folder / "sha256", self._folder / "sha512"], []
         for folder in folders:
@@ -197,7 +190,7 @@ class ContentStore:
                 for entry in entries:
                     with suppress(Invalid, OSError):
                         if entry.is_file():
-                            found[Digest(f"{folder.name}:{entry.name}")] = _stamp(entry.stat())
+                            found[Digest(f"{folder.name}:{entry.name}")] = Stamp.of(entry.stat())
         return found
 
     def _reopen(self, files: list[_File]) -> None:
@@ -216,10 +209,6 @@ class ContentStore:
         for name in lists:
             with suppress(OSError):
                 (self._lists / name).unlink()
-
-
-def _stamp(status: os.stat_result) -> _Stamp:
-    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 async def _end(file: _File) -> None:

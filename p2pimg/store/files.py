@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, Self
 
 import msgspec
 from blake3 import blake3
@@ -34,6 +34,18 @@ class NoRoom(Error):
     """The cache can't take these bytes: it is too small, or its disk is full or read-only."""
 
 
+class Stamp(NamedTuple):
+    """Changes when a file is written to or replaced, but not when it is deleted."""
+
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 @dataclass(slots=True)
 class Extent:
     """Verified bytes in an open file, which stay readable if the file is deleted."""
@@ -41,6 +53,11 @@ class Extent:
     file: BinaryIO
     offset: int
     length: int
+    stamp: Stamp | None = None  # from before the hash
+
+    def is_untouched(self, descriptor: int) -> bool:
+        """If so, whatever was read from this file until now is what the hash vouched for."""
+        return self.stamp in (None, Stamp.of(os.fstat(descriptor)))
 
     def read(self, start: int = 0, length: int | None = None) -> bytes:
         length = self.length - start if length is None else length
@@ -107,14 +124,14 @@ def open_verified(path: Path, chunk: Chunk, *sinks: Callable[[memoryview], objec
 def verified(file: BinaryIO, offset: int, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
     """Takes the file over: it is closed unless the chunk's hash matches."""
     try:
-        whole = blake3()
+        whole, stamp = blake3(), Stamp.of(os.fstat(file.fileno()))
         feed(file, offset, chunk.length, whole.update, *sinks)
         if whole.digest() != chunk.blake3:
             raise Corrupt(f"chunk {chunk.index} in {file.name} does not match its hash")
     except BaseException:
         file.close()
         raise
-    return Extent(file, offset, chunk.length)
+    return Extent(file, offset, chunk.length, stamp)
 
 
 def read_list(path: Path, layout: Layout) -> dict[int, Chunk] | None:

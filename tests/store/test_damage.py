@@ -1,7 +1,10 @@
 """Crashes, and rot in each kind of file."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from p2pimg.demo.images import make_image
 from tests.lab.daemon import Daemon, cluster
@@ -56,6 +59,24 @@ def test_rot_is_never_served_and_is_mended(upstream, tmp_path):
         shutil.rmtree(folder_of(node, blob))
         fetch(node, blob)
         assert holds(node, blob)
+
+
+@pytest.mark.parametrize("harm", [rot, truncate])
+def test_damage_after_the_hash_does_not_reach_a_slow_client(upstream, tmp_path, harm):
+    """When the client pauses, some chunks are in its socket, and the next ones have been verified."""
+    [blob] = upstream.add("app", "1", make_image([24 * MIB])).layers
+    with Daemon(tmp_path / "n", upstream.names) as node:
+        fetch(node, blob)
+        settle(node)
+        chunks = [path for path in folder_of(node, blob).iterdir() if path.name.isdecimal()]
+
+        def harm_all(_):
+            while chunks:
+                time.sleep(0.01)
+                harm(chunks.pop())
+
+        fetch(node, blob, harm_all)
+        assert damage_count(node) == 1
 
 
 def test_rot_on_the_only_holder(upstream, tmp_path):

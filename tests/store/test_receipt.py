@@ -47,10 +47,10 @@ async def test_a_late_reader_is_not(accepted, monkeypatch):
 async def test_a_file_that_was_touched_since_is_checked(accepted, how):
     blob, chunk, _ = accepted
     path = blob.folder / "0"
-    then = path.stat().st_ctime_ns
+    then = path.stat().st_mtime_ns
     if how != "overwritten":
         path.rename(path.with_name("old"))
-    while how != "deleted" and (not path.exists() or path.stat().st_ctime_ns == then):  # a coarse clock
+    while how != "deleted" and (not path.exists() or path.stat().st_mtime_ns == then):  # a coarse clock
         path.write_bytes(DATA.upper())
     with pytest.raises(Corrupt):
         await read(blob, chunk)
