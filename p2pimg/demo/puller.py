@@ -8,7 +8,7 @@ from contextlib import suppress
 import aiohttp
 
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Corrupt, Error, NotFound, Unavailable
+from p2pimg.oci.errors import Corrupt, Error, NotFound, Unavailable, ungrouped
 from p2pimg.oci.manifest import MANIFEST_TYPES, Descriptor, Manifest, Platform
 from p2pimg.oci.reference import Reference
 from p2pimg.upstream.headers import parse_challenge
@@ -39,13 +39,12 @@ class Puller:
         try:
             blobs = {blob.digest: blob for blob in (await self._resolve()).blobs()}
             self.size = sum(blob.size for blob in blobs.values())
-            async with asyncio.TaskGroup() as tasks:
-                for blob in blobs.values():
-                    tasks.create_task(self._read_blob(blob))
-        except* Error as errors:
-            raise errors.exceptions[0] from None
-        except* (aiohttp.ClientError, TimeoutError) as errors:
-            raise Unavailable(f"the mirror failed: {str(errors.exceptions[0]) or 'timed out'}") from None
+            with ungrouped(Error, aiohttp.ClientError, TimeoutError):
+                async with asyncio.TaskGroup() as tasks:
+                    for blob in blobs.values():
+                        tasks.create_task(self._read_blob(blob))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unavailable(f"the mirror failed: {str(error) or 'timed out'}") from None
         self.seconds = time.monotonic() - began
 
     async def _resolve(self) -> Manifest:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from p2pimg.oci.chunks import Chunk, indexes, seal_of
-from p2pimg.oci.errors import Corrupt, Error, Unavailable
+from p2pimg.oci.errors import Corrupt, Error, Unavailable, ungrouped
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.habits import Habits
@@ -70,14 +70,12 @@ class Reader:
         return self._layout.all & ~(self._stock.have | self._claimed | held_back | elsewhere)
 
     async def run(self) -> None:
-        try:
+        with ungrouped(Error):
             async with asyncio.TaskGroup() as tasks:
                 helpers = [tasks.create_task(self._verify()), tasks.create_task(self._widen())]
                 await self._read_all()
                 for helper in helpers:
                     helper.cancel()
-        except* Error as errors:
-            raise errors.exceptions[0] from None
 
     async def _read_all(self) -> None:
         urgency = Urgency.SMALL if self._layout.size <= _SMALL else Urgency.BULK
