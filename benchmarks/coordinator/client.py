@@ -66,6 +66,7 @@ class LightLink(asyncio.Protocol):
         self.greeted: asyncio.Future[Hello | None] = asyncio.get_running_loop().create_future()
         self.waiting: dict[int, tuple[_Batch, int]] = {}
         self._hello, self._on_loss = hello, on_loss
+        self.queue: list[Frame] = []  # calls that can wait for the next message
         self._buffer = b""
         self._upgraded = False
 
@@ -84,6 +85,10 @@ class LightLink(asyncio.Protocol):
     def send(self, value: object, opcode: int = _BINARY) -> None:
         if not self.transport.is_closing():
             self.transport.write(masked(value if opcode == _PONG else wire.encode(value), opcode))
+
+    def send_frames(self, frames: list[Frame]) -> None:
+        frames, self.queue = self.queue + frames, []
+        self.send(frames)
 
     def data_received(self, data: bytes) -> None:
         data = self._buffer + data
@@ -147,13 +152,17 @@ class Client:
     def top(self, route: str, count: int = 3) -> list[str]:
         return [member for member in _ranked(route, self._members) if member in self.links][:count]
 
-    def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False) -> None:
+    def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False, can_wait: bool = False) -> None:
+        """The caller sees to it that a call which `can_wait` is soon followed by one to every member."""
         for member in self.top(route)[skip_owner:]:
-            self.tell_member(member, call)
+            if can_wait:
+                self.links[member].queue.append(_frame(0, call))
+            else:
+                self.tell_member(member, call)
 
     def tell_member(self, member: str, *calls: Call[Any], id: int = 0) -> None:
         if link := self.links.get(member):
-            link.send([_frame(id, call) for call in calls])
+            link.send_frames([_frame(id, call) for call in calls])
 
     async def ask(self, route: str, call: Call[Any], timeout: float = 10) -> Any:
         return (await self.ask_owners([(route, call)]))[0]
@@ -187,7 +196,7 @@ class Client:
             else:
                 batch.settle(position, None)
         for link, frames in messages.items():
-            link.send(frames)
+            link.send_frames(frames)
         await batch.done
         return batch.frames
 

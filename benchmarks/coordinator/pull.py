@@ -32,6 +32,8 @@ class Image:
         self.grant = _lookup(f"grant/{self.repository}#", 60)
         self.body = _lookup(f"body/{self.manifest}", math.inf)
         self.sightings = [_lookup(f"blob/{self.repository}@{blob}", math.inf) for blob in self.blobs]
+        self.tag.also = [self.grant.key]
+        self.sightings[0].also = [lookup.key for lookup in (self.grant, *self.sightings[1:])]
 
 
 def _lookup(key: str, max_age: float) -> Lookup:
@@ -54,7 +56,7 @@ class Pull:
     def __init__(self, client: Client, image: Image, journal: Journal) -> None:
         self.reads: list[asyncio.Task[None]] = []
         self._client, self._image, self._journal, self._tasks = client, image, journal, client.tasks
-        self._facts: list[Fact] = []
+        self._facts: dict[str, Fact] = {}
         self._pulling: list[Digest] = []
         self._held: list[Digest] = []
         client.on_return = self._announce_again
@@ -64,7 +66,7 @@ class Pull:
         try:
             for lookup in (image.tag, image.grant, image.body):
                 await self._need([lookup])
-            self._hold(image.manifest)
+            self._hold(image.manifest, can_wait=True)
             for part in (slice(1), slice(1, None)):  # the config, then every layer
                 await self._need(image.sightings[part])
                 await self._join(image.blobs[part])
@@ -73,9 +75,11 @@ class Pull:
             self._journal.errors.append(str(error))
 
     async def _need(self, lookups: Sequence[Lookup]) -> None:
+        if not (lookups := [lookup for lookup in lookups if lookup.key not in self._facts]):
+            return
         self._journal.calls += len(lookups)
         findings = await self._client.ask_owners([(lookup.key, lookup) for lookup in lookups])
-        self._facts += [finding.fact for finding in findings if finding.fresh]
+        self._facts.update((f.key, f) for found in findings if found.fresh for f in (found.fact, *found.also))
         if unsettled := [pair for pair in zip(lookups, findings, strict=True) if not pair[1].fresh]:
             await asyncio.gather(*(self._settle(*pair) for pair in unsettled))
 
@@ -83,7 +87,7 @@ class Pull:
         while not finding.fresh and not finding.elected:
             self._journal.calls += 1
             finding = await self._client.ask(lookup.key, Lookup(lookup.key, lookup.max_age, wait=True))
-        self._facts.append(finding.fact if finding.fresh else await self._check(lookup))
+        self._facts[lookup.key] = finding.fact if finding.fresh else await self._check(lookup)
 
     async def _check(self, lookup: Lookup) -> Fact:
         client, key = self._client, lookup.key
@@ -158,11 +162,11 @@ class Pull:
             self._journal.permits.append((began, time.monotonic()))
             permit.release()
 
-    def _hold(self, digest: Digest) -> None:
+    def _hold(self, digest: Digest, *, can_wait: bool = False) -> None:
         self._held.append(digest)
-        self._client.tell(digest, Announce(held=[digest]))
+        self._client.tell(digest, Announce(held=[digest]), can_wait=can_wait)
 
     def _announce_again(self, member: str) -> None:
         pulling = [blob for blob in self._pulling if blob not in self._held]
-        facts = [fact for fact in self._facts if fact.key != self._image.body.key]
+        facts = [fact for fact in self._facts.values() if fact.key != self._image.body.key]
         self._client.tell_member(member, Announce(held=self._held, pulling=pulling), Publish(facts))

@@ -112,9 +112,9 @@ class Coordinators:
                     link.watchers -= 1
         raise Unavailable("no coordinator answers")
 
-    def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False) -> None:
+    def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False, can_wait: bool = False) -> None:
         for member in self.top(route)[skip_owner:]:
-            self.network.tell(member, call)
+            self.network.tell(member, call, can_wait=can_wait)
 
     async def survey(
         self, route: str, call: Call[R], *, skip: int = 1, timeout: float = 1

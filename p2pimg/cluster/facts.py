@@ -5,9 +5,11 @@
 2. When nothing fresh is known, one asker is elected to check with the registry, and the others wait.
 3. An election lasts ELECTION_TTL from its last renewal. When it ends without a fact, the next is elected.
 4. After two failed checks in a row, askers are told so, and those that have a stale fact use it.
+5. A fresh answer brings along the small facts that the asker says it will need next.
 """
 
 from collections import OrderedDict
+from typing import Annotated
 
 import msgspec
 
@@ -17,6 +19,8 @@ ELECTION_TTL = 4.0
 FAILURE_MEMORY = 5.0
 MAX_BYTES = 32 << 20
 MAX_ELECTIONS = 65536
+MAX_ALSO = 128
+_SMALL = 1024
 _OVERHEAD = 256
 
 
@@ -43,6 +47,7 @@ class Finding(msgspec.Struct, omit_defaults=True):
     elected: bool = False
     checker: str = ""
     failing: bool = False
+    also: list[Fact] = []  # however old
 
 
 class Lookup(Call[Finding]):
@@ -53,6 +58,7 @@ class Lookup(Call[Finding]):
     stand: bool = True  # the asker is willing to check
     has_stale: bool = False
     wait: bool = False
+    also: Annotated[list[str], msgspec.Meta(max_length=MAX_ALSO)] = []
 
 
 class Checking(Call[None]):
@@ -80,7 +86,8 @@ class Facts:
         waited = 0 if since is None else now - since
         fact, refusal = self._get(now, call.key), self._get(now, call.refusal_key)
         if fact and fact.is_fresh(call.max_age, waited):
-            return Finding(fact, fresh=True)
+            others = [self._get(now, key) for key in call.also]
+            return Finding(fact, fresh=True, also=[o for o in others if o and len(o.value) <= _SMALL])
         purged_since = refusal and fact and not fact.value and fact.age < refusal.age
         if refusal and refusal.age <= call.refusal_age + waited and not purged_since:
             return Finding(fact, refusal=refusal)

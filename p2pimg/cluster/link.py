@@ -65,12 +65,17 @@ class _Channel:
         self._queue: list[Frame] = []
         self._queued = 0
         self._wake = asyncio.Event()
+        self._held_back = False
 
     def _send(self, id: int, name: str, body: bytes | msgspec.Raw) -> None:
+        self._enqueue(id, name, body)
+        if not self._held_back:
+            self._wake.set()
+
+    def _enqueue(self, id: int, name: str, body: bytes | msgspec.Raw) -> None:
         if self._queued <= _MAX_QUEUED:
             self._queue.append(Frame(id, name, msgspec.Raw(body)))
             self._queued += len(body) + 64
-        self._wake.set()
 
     async def _pump(self, socket: Socket, receive: Callable[[Frame], None]) -> None:
         reading = asyncio.create_task(self._read(socket, receive))
@@ -92,16 +97,22 @@ class _Channel:
 
     async def _write(self, socket: Socket) -> None:
         while self._queued <= _MAX_QUEUED:
-            if not self._queue:
+            if self._queue:
+                await socket.send_bytes(self._next_message())
+            else:
                 self._wake.clear()
                 await self._wake.wait()
+
+    def _next_message(self) -> bytes:
+        count, size = len(self._queue), self._queued
+        if size > _BATCH:
             count = size = 0
-            while count < len(self._queue) and size < _BATCH:
+            while size < _BATCH:
                 size += len(self._queue[count].body) + 64
                 count += 1
-            batch, self._queue = self._queue[:count], self._queue[count:]
-            self._queued -= size
-            await socket.send_bytes(wire.encode(batch))
+        batch, self._queue = self._queue[:count], self._queue[count:]
+        self._queued -= size
+        return wire.encode(batch)
 
 
 class Answerer(_Channel):
@@ -120,8 +131,20 @@ class Answerer(_Channel):
             for work in list(self._running):
                 work.cancel()
 
+    async def _read(self, socket: Socket, receive: Callable[[Frame], None]) -> None:
+        """Sends the answers that are ready at once, which spares a wake-up of the writer for each message."""
+        while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+            self._on_frame()
+            self._held_back = not self._queue  # else the writer is at work, and has to keep the bound
+            for frame in wire.decode(message.data, list[Frame]):
+                receive(frame)
+            held_back, self._held_back = self._held_back, False
+            if self._queued > _BATCH:
+                self._wake.set()
+            elif held_back and self._queue:
+                await socket.send_bytes(self._next_message())
+
     def _receive(self, frame: Frame) -> None:
-        self._on_frame()
         if frame.name == wire.CANCEL:
             if work := self._by_id.get(frame.id):
                 work.cancel()
@@ -218,15 +241,18 @@ class Link(_Channel):
         elif self._silent >= (2 if in_doubt else rest):
             self._pinged = 1
             self._send(-1, "Ping", wire.encode(wire.Ping()))
+        if self._queue:
+            self._wake.set()
         return self._pinged <= SILENCE
 
     def doubt(self) -> None:
         """Pings the peer soon, unless it speaks first."""
         self.idle, self._unconfirmed = 0, True
 
-    def tell(self, call: Call[Any]) -> None:
+    def tell(self, call: Call[Any], *, can_wait: bool = False) -> None:
+        """A call that `can_wait` leaves with the next one, or at the next tick."""
         self.doubt()
-        self._send(0, type(call).__name__, wire.encode(call))
+        (self._enqueue if can_wait else self._send)(0, type(call).__name__, wire.encode(call))
 
     async def ask(self, call: Call[R]) -> R:
         if self.failure or len(self._waiting) >= wire.MAX_CALLS:

@@ -107,12 +107,12 @@ class Network:
         except TimeoutError:
             raise Unreachable(f"peer {address}: no answer within {timeout:g} s") from None
 
-    def tell(self, address: str, call: Call[Any]) -> None:
+    def tell(self, address: str, call: Call[Any], *, can_wait: bool = False) -> None:
         """Best effort. Only for calls whose handlers do not wait."""
         if address in self.own:
             self.handlers.start(call, self.address)
         elif address not in self.down:
-            self.dial(address).tell(call)
+            self.dial(address).tell(call, can_wait=can_wait)
 
     @asynccontextmanager
     async def get(self, address: str, path: str, silence: float = 5) -> AsyncIterator[aiohttp.StreamReader]:

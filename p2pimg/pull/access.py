@@ -8,7 +8,7 @@ one of the client's logins this repository, within --auth-ttl.
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -106,8 +106,13 @@ class Gate:
     def fingerprint(self, login: Login) -> str:
         return self._parts.network.keys.fingerprint(login.username, login.secret) if login else ""
 
-    async def admit(self, access: Access, key: str, probe: Probe) -> tuple[Descriptor, Access]:
-        """The item, and the access with the logins that failed taken off its front."""
+    async def admit(
+        self, access: Access, key: str, probe: Probe, also: Sequence[str] = ()
+    ) -> tuple[Descriptor, Access]:
+        """The item, and the access with the logins that failed taken off its front.
+
+        `also`: the keys of items that will be asked for next.
+        """
         errors: list[Error] = []
         logins = self._in_order(access)
         while logins:
@@ -115,7 +120,7 @@ class Gate:
             login = logins.pop(0)
             hurried = any(isinstance(error, Unavailable) for error in errors)  # --max-wait is spent only once
             try:
-                return descriptor_of(await self._admit(rest, key, probe, hurried=hurried)), rest
+                return descriptor_of(await self._admit(rest, key, probe, also, hurried=hurried)), rest
             except (Denied, NotFound, Unavailable) as error:
                 errors.append(error)
             if isinstance(errors[-1], Denied) and login and login == access.node_login:
@@ -139,7 +144,9 @@ class Gate:
         one_works = any(verdicts.values())
         return sorted(access.logins, key=lambda login: one_works and not verdicts.get(login, True))
 
-    async def _admit(self, access: Access, key: str, probe: Probe, *, hurried: bool) -> Fact:
+    async def _admit(
+        self, access: Access, key: str, probe: Probe, also: Sequence[str], *, hurried: bool
+    ) -> Fact:
         repository, login = access.repository, access.logins[0]
         asker = self.fingerprint(login)
         granted = grant_key(repository, asker)
@@ -182,7 +189,9 @@ class Gate:
 
         max_age = self._policy.tag_ttl if key.startswith("tag/") else math.inf
         item = await self._knowledge.need(
-            Question(key, repository, max_age, check_item, asker, lambda _: True, is_hurried)
+            Question(
+                key, repository, max_age, check_item, asker, lambda _: True, is_hurried, also=(granted, *also)
+            )
         )
         if item.lasting and access.trusted:
             return item

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from contextlib import suppress
 
 from p2pimg.cluster import roster
@@ -27,6 +27,7 @@ class Announcer:
     def __init__(self, parts: Parts, knowledge: Knowledge, shares: Shares, node: roster.Node) -> None:
         self.cluster_size = 1
         self.announced = asyncio.Event()
+        self.can_wait: Container[Digest] = ()  # news of these is not worth a message of its own
         self._parts, self._knowledge, self._shares, self._node = parts, knowledge, shares, node
         self._coordinators, self._network = parts.coordinators, parts.network
         self._told: dict[int, dict[str, str | None]] = {}  # slot: member: the boot that heard it
@@ -61,9 +62,8 @@ class Announcer:
 
     def _on_cache_change(self, digest: Digest, held: bool) -> None:
         zone = self._parts.policy.zone
-        self._coordinators.tell(
-            digest, Announce(zone, held=[digest]) if held else Announce(zone, dropped=[digest])
-        )
+        news = Announce(zone, held=[digest]) if held else Announce(zone, dropped=[digest])
+        self._coordinators.tell(digest, news, can_wait=digest in self.can_wait)
 
     async def _announce(self) -> None:
         """Tells each slot's items to the ranks that have not heard them: new ones, and restarted ones."""
@@ -118,7 +118,9 @@ class Announcer:
                     self.leave()
                     self._node.address = self._network.address
                 # The next ranks hear too, so that the roster is whole the moment its owner dies.
-                self._coordinators.tell(roster.ROUTE, roster.Heartbeat(self._node), skip_owner=True)
+                self._coordinators.tell(
+                    roster.ROUTE, roster.Heartbeat(self._node), skip_owner=True, can_wait=view == heard_by
+                )
                 with suppress(Error):
                     self.cluster_size = await self._network.ask(owner, roster.Heartbeat(self._node))
                     self._coordinators.cluster_size = max(

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 
 from p2pimg.oci.chunks import Chunk, Layout
@@ -38,9 +38,12 @@ class Blobs:
         parts.traffic.corrupt["disk"] += cache.damaged_at_start
 
     async def admit(
-        self, access: Access, digest: Digest, likely_size: int | None = None
+        self, access: Access, digest: Digest, likely_size: int | None = None, following: Sequence[Digest] = ()
     ) -> tuple[Descriptor, Access]:
-        """With `likely_size`, the caller wants the bytes, so the GET that fetches them can spare a HEAD."""
+        """With `likely_size`, the caller wants the bytes, so the GET that fetches them can spare a HEAD.
+
+        What the cluster knows of the `following` blobs comes with the same answer.
+        """
         repository = access.repository
         if self._content and not self._parts.cache.finished(digest):
             await self._content.look_for(digest)
@@ -56,7 +59,8 @@ class Blobs:
             head = await self._origin.ask("head_blob", repository, digest, login)
             return head.descriptor, head.login_age
 
-        return await self._gate.admit(access, blob_key(repository, digest), probe)
+        also = [blob_key(repository, other) for other in following]
+        return await self._gate.admit(access, blob_key(repository, digest), probe, also)
 
     async def hold(self, access: Access, blob: Descriptor) -> None:
         """Returns when this node has the whole of an admitted blob. Raises NoRoom rather than relay it."""

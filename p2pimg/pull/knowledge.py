@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ import msgspec
 
 from p2pimg.cluster import wire
 from p2pimg.cluster.budget import LET_GO_WITHIN
-from p2pimg.cluster.facts import Checking, Fact, Lookup, Publish
+from p2pimg.cluster.facts import MAX_ALSO, Checking, Fact, Lookup, Publish
 from p2pimg.cluster.service import LOOKUP_POLL
 from p2pimg.oci.errors import Denied, Error, Invalid, NotFound, Unavailable
 from p2pimg.oci.reference import Repository
@@ -40,6 +40,7 @@ class Question:
     will_do: Callable[[Fact], bool] = lambda stale: False
     has_alternative: Callable[[], Awaitable[bool]] | None = None  # asked after PATIENCE; if so, give up
     keep: bool = True
+    also: Sequence[str] = ()  # keys that are likely to be needed next
 
     @property
     def refusal_key(self) -> str:
@@ -209,7 +210,10 @@ class Knowledge:
                 and self.trails(question.repository)
             )
             call = self._lookup(question, has_stale=has_stale, wait=turn > 0, stand=not (failure or defers))
+            call.also = self._known_to_owner(question.key, question.also)
             finding = await self._coordinators.ask(question.key, call, LOOKUP_POLL + 15)
+            for other in finding.also:
+                self.learn(other)
             if finding.fact and question.keep:
                 self.learn(finding.fact)
             flight.briefed = True
@@ -231,8 +235,17 @@ class Knowledge:
                     failure = error  # the node that is elected next may be able to reach the registry
         raise failure or Unavailable(f"{question.repository.registry} is not answering")
 
-    def _lookup(self, question: Question, **how: bool) -> Lookup:
-        return Lookup(question.key, question.max_age, question.refusal_key, self._refusal_ttl, **how)
+    def _known_to_owner(self, key: str, others: Sequence[str]) -> list[str]:
+        """A coordinator outside a fact's top ranks is not told when that is revoked or purged."""
+        top = self._coordinators.top
+        owner = top(key, 1)[0]
+        return [other for other in others[:MAX_ALSO] if owner in top(other)]
+
+    def _lookup(
+        self, question: Question, *, stand: bool, has_stale: bool = False, wait: bool = False
+    ) -> Lookup:
+        key, max_age = question.key, question.max_age
+        return Lookup(key, max_age, question.refusal_key, self._refusal_ttl, stand, has_stale, wait)
 
     async def _check(self, question: Question) -> Fact:
         key = question.key

@@ -35,6 +35,7 @@ class Manifests:
         self._parts, self._knowledge, self._gate, self._origin = parts, knowledge, gate, origin
         self._bodies: OrderedDict[Digest, bytes] = OrderedDict()
         self._bytes = 0
+        self.relayed: set[Digest] = set()  # being stored, and to be had from a coordinator anyway
         parts.network.handlers.add(GetManifest, self._on_get)
 
     async def resolve(self, access: Access, target: Digest | str) -> tuple[Descriptor, Access]:
@@ -55,7 +56,14 @@ class Manifests:
 
         if isinstance(target, Digest):
             return await self._gate.admit(access, manifest_key(repository, target), probe)
-        return await self._gate.admit(access, tag_key(repository, target), probe)
+        descriptor, access = await self._gate.admit(access, tag_key(repository, target), probe)
+        key = manifest_key(repository, descriptor.digest)
+        if not self._knowledge.get(
+            key
+        ):  # a runtime asks by digest next, and that must work after a restart too
+            tag = self._knowledge.get(tag_key(repository, target))
+            self._knowledge.learn(item_fact(key, descriptor, lasting=bool(tag and tag.lasting)))
+        return descriptor, access
 
     async def _head_is_proof(self, repository: Repository, digest: Digest) -> bool:
         """A tenant's own registry could claim any digest, and so get another's manifest from the cache."""
@@ -71,13 +79,13 @@ class Manifests:
         body = await self.held(digest)
         if body is None:
             body = await self._fetch(access, digest)
-            await self.keep(digest, body)
+            self.relayed.add(digest)
+            try:
+                await self.keep(digest, body)
+            finally:
+                self.relayed.discard(digest)
         elif not self._parts.cache.finished(digest):
             await self.keep(digest, body)
-        key = manifest_key(access.repository, digest)
-        if not self._knowledge.get(key):  # reached by tag; the digest must work after a restart too
-            tag = self._knowledge.get(tag_key(access.repository, target))
-            self._knowledge.learn(item_fact(key, descriptor, lasting=bool(tag and tag.lasting)))
         return Manifest(digest, descriptor.media_type, body)
 
     async def held(self, digest: Digest) -> bytes | None:

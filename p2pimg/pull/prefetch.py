@@ -60,6 +60,13 @@ class Prefetcher:
         places = list(self._places.get((repository, digest), {}).values())
         return places[-1].blobs[places[-1].position].size if places else None
 
+    def layers_after(self, repository: Repository, config: Digest) -> list[Digest]:
+        """Empty for any blob but a config."""
+        for place in reversed(self._places.get((repository, config), {}).values()):
+            if not place.position:
+                return [layer.digest for layer in place.blobs[1:]]
+        return []
+
     def asked_for(self, access: Access, digest: Digest) -> None:
         self._unasked.discard(digest)
         places = list(self._places.get((access.repository, digest), {}).values())

@@ -38,6 +38,7 @@ class Puller:
         self.manifests = Manifests(parts, self.knowledge, self.gate, origin)
         self.blobs = Blobs(parts, self.gate, origin, self.shares, content)
         self.announcer = Announcer(parts, self.knowledge, self.shares, node)
+        self.announcer.can_wait = self.manifests.relayed
         self._prefetcher = Prefetcher(parts, self.blobs)
 
     async def access(self, repository: Repository, login: Login, *, trusted: bool = True) -> Access:
@@ -53,7 +54,8 @@ class Puller:
 
     async def find_blob(self, access: Access, digest: Digest, *, to_read: bool) -> tuple[Descriptor, Access]:
         size = self._prefetcher.likely_size(access.repository, digest) if to_read else None
-        return await self.blobs.admit(access, digest, size)
+        layers = self._prefetcher.layers_after(access.repository, digest)
+        return await self.blobs.admit(access, digest, size, layers)
 
     def read_blob(
         self, access: Access, blob: Descriptor, start: int, stop: int

@@ -92,3 +92,11 @@ def test_memory_is_bounded():
     for index in range(100):
         facts.publish(0, "a", Publish([Fact(f"body/{index}", body)]))
     assert len(facts) == rules.MAX_BYTES // len(body) - 1
+
+
+def test_a_fresh_answer_brings_the_small_facts_that_were_named_and_elects_nobody_for_the_rest():
+    facts, purged = Facts(), Fact("purged", b"", 2)
+    facts.publish(0, "a", Publish([Fact(KEY, b"1"), purged, Fact("large", bytes(5000)), Fact("other", b"1")]))
+    finding = facts.lookup(1, "b", Lookup(KEY, 30, also=["purged", "large", "unknown"]))
+    assert finding.also == [Fact("purged", b"", 3)]
+    assert facts.lookup(1, "c", Lookup("unknown", 30)).elected
