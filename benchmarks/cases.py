@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import loopback, real_image, rollout
 from benchmarks.results import Figures
-from benchmarks.scenario import Scenario
+from benchmarks.scenario import SIX_LAYERS, Scenario
 from tests.lab.images import GIB
 
 ALL = ("p2pimg", "torrent", "cache", "direct")
@@ -96,6 +96,14 @@ def _rollouts(shrink: float) -> dict[str, Case]:
                 swarms,
                 _ratio(1.3),
                 _copies(),
+            ),
+            case(
+                "fast-link",
+                "4 nodes at 400 Mbit/s, the same image sixteen times as large",
+                Scenario(4, 400, tuple(16 * size for size in SIX_LAYERS)),
+                ours,
+                _ratio(1.2),
+                _copies(1.05),
             ),
             case(
                 "mesh",
