@@ -166,7 +166,9 @@ class Exchange:
         bit, download = 1 << index, _Download(source, now, now)
         if source.swarms and not self._http_only & bit:
             source.asking |= bit
-            if self._parts.swarm and (source.have & ~self._stock.have).bit_count() > BACKLOG + 1:
+            behind = (source.have & ~self._stock.have).bit_count() > BACKLOG + 1
+            # A reader's downlink is full of the registry's bytes, so acknowledgements reach it late.
+            if self._parts.swarm and (behind or source.scarce & bit):
                 self._parts.swarm.hurry()
         elif source.have & bit or self._around.sources.passes_on(source):
             download.early = not source.have & bit

@@ -28,8 +28,9 @@ def for_rate(rate: float, *, hurried: bool = False) -> dict[str, int]:
         "send_buffer_low_watermark": max(blocks * _BLOCK // 4, 32 << 10),
         "send_not_sent_low_watermark": max(blocks * _BLOCK // 8, 128 << 10),
         # With a window that never fills, Linux acknowledges every second packet; else once for each read.
-        # A slow link's packets come singly, so that is much of its cost. 0 leaves the size to Linux.
-        "recv_socket_buffer_size": blocks * _BLOCK // 4 if rate and blocks <= _SLOW and not hurried else 0,
+        # A slow link's packets come singly, so that is much of its cost. And what a window lets into the
+        # sender's queue delays every hop after it. 0 leaves the size to Linux.
+        "recv_socket_buffer_size": blocks * _BLOCK // 8 if rate and blocks <= _SLOW and not hurried else 0,
     }
 
 
@@ -60,6 +61,7 @@ def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: in
         "max_queued_disk_bytes": 32 << 20,
         "file_pool_size": 128,
         "unchoke_slots_limit": -1,
+        # A shorter tick would fill more of a rate limit, but lets bursts pass it.
         "tick_interval": 100,
         "whole_pieces_threshold": 0,
         "initial_picker_threshold": 0,
