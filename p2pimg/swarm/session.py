@@ -234,7 +234,7 @@ class Swarm:
             self._tune(now)
 
     def hurry(self) -> None:
-        """This node is, or may soon be, behind its source, so no window of its own may hold new connections back."""
+        """This node is, or may soon be, behind its source, so new connections get a full window."""
         now = time.monotonic()
         self._hurried_until = now + _HURRY_FOR
         self._tune(now)
