@@ -12,14 +12,14 @@ from benchmarks import results
 from benchmarks.simulator import check
 from benchmarks.simulator.world import Model, simulate
 
-SIZES = {100: 1, 2500: 1, 10_000: 4}  # nodes: the coarseness that makes them affordable
+SIZES = (100, 2500, 10_000)
 SLOW, CHURN = 0.02, 0.05
 
 
 def _models(given: argparse.Namespace) -> dict[str, Model]:
     models = {}
     for nodes in given.nodes:
-        plain = Model(nodes, coarseness=given.coarseness or SIZES.get(nodes, 1), seed=given.seed)
+        plain = Model(nodes, coarseness=given.coarseness, seed=given.seed)
         troubled = dataclasses.replace(plain, slow=round(SLOW * nodes), churn=CHURN)
         for kind, model in (("healthy", plain), ("troubled", troubled)):
             if given.only in (None, kind):
@@ -32,11 +32,11 @@ def main() -> None:
     add = parser.add_argument
     add("--nodes", type=int, nargs="*", default=list(SIZES), help="with no number, only the check runs")
     add("--only", choices=["healthy", "troubled"], help="troubled: 2%% slow uplinks and 5%% churn")
-    add("--coarseness", type=int, help="how many chunks count as one; 1 is exact")
+    add("--coarseness", type=int, default=1, help="how many chunks count as one; 1 is exact")
     add("--seed", type=int, default=1)
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 2), help="runs at once")
     given = parser.parse_args()
-    if min(*given.nodes, given.jobs, given.coarseness or 1) < 1:
+    if min(*given.nodes, given.jobs, given.coarseness) < 1:
         parser.error("--nodes, --jobs and --coarseness must be 1 or more")
     models, stuck = _models(given), False
     with ProcessPoolExecutor(given.jobs) as pool:
