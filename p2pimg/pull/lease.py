@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from p2pimg.cluster.leases import Placement, Renew
@@ -21,12 +22,22 @@ _RENEW_EVERY = 4  # samples
 _MAX_EPOCH = 6  # past this, handing over is evidently not helping
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     time: float
     read: int  # of this blob
     reads: int
     node_rate: float
     node_sent: int
+    backlog: int  # chunks that were read here, and that no neighbour has yet
+
+
+def uplink_lags(samples: Sequence[Sample], *, shunned: bool) -> bool:
+    """Chunks must have been waiting all along: parallel ranges end theirs together, after an idle while."""
+    old, new = samples[0], samples[-1]
+    if new.backlog <= 2 or not all(sample.backlog for sample in samples):
+        return False
+    sent = (new.node_sent - old.node_sent) / (new.time - old.time)
+    return sent < fmean(sample.node_rate for sample in samples) * (0.7 if shunned else 0.5)
 
 
 class Lease:
@@ -37,7 +48,7 @@ class Lease:
         self._expected = placement.rate
         self._parts, self._digest, self._stock, self._around = parts, digest, stock, around
         self._renewal = Renew(digest, placement.lease, parts.policy.zone)
-        self._samples: deque[_Sample] = deque(maxlen=_MOST + 1)
+        self._samples: deque[Sample] = deque(maxlen=_MOST + 1)
 
     async def keep(self, reader: Reader, leaving: Callable[[], bool]) -> str:
         """Returns, with the reason, when the reader should stop."""
@@ -60,7 +71,10 @@ class Lease:
             if not reader.streaming:
                 self._samples.clear()
             sent = traffic.sent["swarm"] + traffic.sent["peer"]
-            self._samples.append(_Sample(time.monotonic(), reader.total, reader.reads, traffic.rate, sent))
+            backlog = (self._stock.scarce & ~self._around.held).bit_count()
+            self._samples.append(
+                Sample(time.monotonic(), reader.total, reader.reads, traffic.rate, sent, backlog)
+            )
             if self._around.pullers() and leaving():
                 return "this node is stopping"
             if reason := self._bottleneck(reader):
@@ -74,7 +88,7 @@ class Lease:
         samples = list(self._samples)[-count - 1 :]
         old, new = samples[0], samples[-1]
         rate = (new.read - old.read) / (new.time - old.time)
-        node_rate = sum(sample.node_rate for sample in samples) / len(samples)
+        node_rate = fmean(sample.node_rate for sample in samples)
         self.best_rate = max(self.best_rate, node_rate)
         pullers = [n for n in self._around.pullers() if n.heard]
         remaining = reader.unread().bit_count() * self._stock.layout.chunk_size
@@ -84,7 +98,6 @@ class Lease:
             return None
         if node_rate < self.best_rate / 4 or self.best_rate < self._expected / 2:
             return "its download is slow"
-        backlog = (self._stock.scarce & ~self._around.held).bit_count()
-        sent = (new.node_sent - old.node_sent) / (new.time - old.time)
-        slow = sent < node_rate * (0.7 if any(n.shuns for n in pullers) else 0.5)
-        return "its uplink can't keep up" if slow and len(pullers) > 1 and backlog > 2 else None
+        if len(pullers) > 1 and uplink_lags(samples, shunned=any(n.shuns for n in pullers)):
+            return "its uplink can't keep up"
+        return None
