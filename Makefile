@@ -26,7 +26,9 @@ demo: $(VENV)/.run
 
 # Tests marked `alone` would starve the others, so they get a pass of their own. A pass may have
 # nothing to run (status 5) when ARGS selects tests, but not both.
+# Where Python may not write bytecode, each of the tests' many daemons would compile the source anew.
 test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q p2pimg tests/lab benchmarks
 	@$(PYTEST) -m "not alone" --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile $(ARGS); shared=$$?; \
 	$(PYTEST) -m alone $(ARGS); alone=$$?; \
 	case $$shared,$$alone in 0,0 | 0,5 | 5,0) ;; *) exit 1 ;; esac
