@@ -71,9 +71,12 @@ def test_damage_after_the_hash_does_not_reach_a_slow_client(upstream, tmp_path, 
         chunks = [path for path in folder_of(node, blob).iterdir() if path.name.isdecimal()]
 
         def harm_all(_):
-            while chunks:
-                time.sleep(0.01)
-                harm(chunks.pop())
+            if chunks:
+                time.sleep(0.3)
+                node.freeze()  # or it may begin to mend the blob, and then find the rest as new damage
+                while chunks:
+                    harm(chunks.pop())
+                node.thaw()
 
         fetch(node, blob, harm_all)
         assert damage_count(node) == 1
