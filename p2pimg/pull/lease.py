@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from p2pimg.cluster.leases import Placement, Renew
+from p2pimg.cluster.leases import LEASE_TTL, Placement, Renew
 from p2pimg.oci.digest import Digest
 from p2pimg.pull.neighbourhood import Neighbourhood
 from p2pimg.pull.parts import Parts
@@ -62,7 +62,11 @@ class Lease:
                 if not asking:
                     owner = coordinators.top(self._digest, 1)[0]
                     asking = self._parts.tasks.spawn(self._parts.network.ask(owner, self._renewal))
+            before, has_heirs = time.monotonic(), bool(self._around.pullers())
             await asyncio.sleep(_SAMPLE)
+            # A successor may have finished by now, and then no coordinator would refuse a renewal.
+            if has_heirs and time.monotonic() - before > LEASE_TTL:
+                return "this node stood still until its lease ran out"
             ticks += 1
             if asking and asking.done():
                 if not asking.exception() and not asking.result():
