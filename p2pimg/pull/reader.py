@@ -27,6 +27,7 @@ RANGES = 4
 _SMALL = 16 << 20
 _RANGE_SECONDS = 2.0
 _SWARM_PATIENCE = 2.0
+_SWARM_SILENCE = 6.0
 
 
 class Reader:
@@ -80,6 +81,7 @@ class Reader:
     async def _read_all(self) -> None:
         urgency = Urgency.SMALL if self._layout.size <= _SMALL else Urgency.BULK
         traffic, reached, lagging_since = self._parts.traffic, 0.0, None
+        began = time.monotonic()
         while self._stock.have != self._layout.all:
             if run := self._next_run():
                 async with self._habits.turns.at(str(self._source[0]), self._layout.size):
@@ -91,6 +93,8 @@ class Reader:
                 now = time.monotonic()
                 lagging_since = (lagging_since or now) if traffic.rate < reached / 4 else None
                 self._swarm_too_slow |= now - (lagging_since or now) > _SWARM_PATIENCE
+                # Or with nobody: nodes that lost their source may be waiting for each other in a circle.
+                self._swarm_too_slow |= now - max(began, self._stock.progressed) > _SWARM_SILENCE
 
     def _next_run(self) -> range:
         unread = self.unread()
