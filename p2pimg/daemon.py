@@ -17,12 +17,12 @@ import uvloop
 from aiohttp import web
 
 from p2pimg import __version__
-from p2pimg.admin.checkup import Checkup
-from p2pimg.admin.checkup_messages import Whereabouts
+from p2pimg.admin.doctor.checkup import Checkup
+from p2pimg.admin.doctor.messages import Whereabouts
 from p2pimg.admin.health import Health
 from p2pimg.admin.heap import keep_trimmed
-from p2pimg.admin.import_upload import ImportUploads
-from p2pimg.admin.imports import Imports
+from p2pimg.admin.importing.imports import Imports
+from p2pimg.admin.importing.upload import ImportUploads
 from p2pimg.admin.metrics import Metrics
 from p2pimg.admin.operations import Operations
 from p2pimg.cluster.keys import Keys

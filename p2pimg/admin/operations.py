@@ -8,14 +8,14 @@ from aiohttp import web
 
 from p2pimg.admin import messages
 from p2pimg.admin.api import Admin
+from p2pimg.admin.cache.housekeeping import Housekeeping
+from p2pimg.admin.cache.inventory import Inventory
 from p2pimg.admin.fanout import Fanout
-from p2pimg.admin.housekeeping import Housekeeping
-from p2pimg.admin.inventory import Inventory
-from p2pimg.admin.keep_warm import KeepWarm
-from p2pimg.admin.observer import Observer
-from p2pimg.admin.preheat import Preheater
-from p2pimg.admin.status import Overview
-from p2pimg.admin.warmer import Warmer
+from p2pimg.admin.preheat.keep_warm import KeepWarm
+from p2pimg.admin.preheat.preheater import Preheater
+from p2pimg.admin.preheat.warmer import Warmer
+from p2pimg.admin.status.observer import Observer
+from p2pimg.admin.status.overview import Overview
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.puller import Puller

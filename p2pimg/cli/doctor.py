@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from p2pimg import config
-from p2pimg.admin.checkup_messages import Examination, Examine, Whereabouts
+from p2pimg.admin.doctor.messages import Examination, Examine, Whereabouts
 from p2pimg.cli import output
 from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile, NoDaemon
 from p2pimg.cluster.keys import Keys
@@ -120,7 +120,7 @@ def _examine(connection: Connection, call: Examine) -> tuple[Finding, Examinatio
 
 
 def _examine_without_daemon(settings: Settings, call: Examine) -> Examination:
-    from p2pimg.admin import bare_checkup  # these are slow to load
+    from p2pimg.admin.doctor import bare_checkup  # these are slow to load
     from p2pimg.upstream.endpoints import UpstreamRules
 
     try:

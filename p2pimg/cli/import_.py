@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from p2pimg.admin import protocol
-from p2pimg.admin.import_messages import (
+from p2pimg.admin.importing.messages import (
     UPLOAD_PATH,
     CacheLimit,
     Checked,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from p2pimg.admin.reports import GetStatus, NodeStatus, RegistryStatus, Rollout, Status
+from p2pimg.admin.status.reports import GetStatus, NodeStatus, RegistryStatus, Rollout, Status
 from p2pimg.cli import output
 from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
 from p2pimg.cli.output import counted, say, size

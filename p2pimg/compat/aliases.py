@@ -22,6 +22,25 @@ the row for its module:
 
 MOVED: dict[str, str | tuple[str, ...]] = {
     # admin
+    "p2pimg.admin.bare_checkup": "p2pimg.admin.doctor.bare_checkup",
+    "p2pimg.admin.checkup": "p2pimg.admin.doctor.checkup",
+    "p2pimg.admin.checkup_messages": "p2pimg.admin.doctor.messages",
+    "p2pimg.admin.housekeeping": "p2pimg.admin.cache.housekeeping",
+    "p2pimg.admin.import_messages": "p2pimg.admin.importing.messages",
+    "p2pimg.admin.import_upload": "p2pimg.admin.importing.upload",
+    "p2pimg.admin.imports": "p2pimg.admin.importing.imports",
+    "p2pimg.admin.inventory": "p2pimg.admin.cache.inventory",
+    "p2pimg.admin.keep_warm": "p2pimg.admin.preheat.keep_warm",
+    "p2pimg.admin.observer": "p2pimg.admin.status.observer",
+    "p2pimg.admin.page": "p2pimg.admin.status.page",
+    "p2pimg.admin.peer_checks": "p2pimg.admin.doctor.peer_checks",
+    "p2pimg.admin.plans": "p2pimg.admin.preheat.plans",
+    "p2pimg.admin.preheat": "p2pimg.admin.preheat.preheater",
+    "p2pimg.admin.reports": "p2pimg.admin.status.reports",
+    "p2pimg.admin.status": "p2pimg.admin.status.overview",
+    "p2pimg.admin.summary": "p2pimg.admin.status.summary",
+    "p2pimg.admin.upstream_checks": "p2pimg.admin.doctor.upstream_checks",
+    "p2pimg.admin.warmer": "p2pimg.admin.preheat.warmer",
     # cli
     # cluster
     # mirror

@@ -7,7 +7,7 @@ import pytest
 
 from p2pimg.admin import api, protocol
 from p2pimg.admin.messages import Preheat
-from p2pimg.admin.reports import GetStatus
+from p2pimg.admin.status.reports import GetStatus
 from p2pimg.cli.connection import Connection
 from p2pimg.cluster.keys import Keys
 from p2pimg.demo.images import make_image

@@ -4,7 +4,7 @@ import pytest
 
 from p2pimg import config
 from p2pimg.admin.messages import Preheat
-from p2pimg.admin.reports import GetStatus, GetView
+from p2pimg.admin.status.reports import GetStatus, GetView
 from p2pimg.demo.images import MIB, make_image
 from p2pimg.oci.chunks import Layout
 from p2pimg.oci.errors import Invalid

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from p2pimg.admin.reports import GetStatus
+from p2pimg.admin.status.reports import GetStatus
 from p2pimg.demo.images import MIB, make_image
 from tests.admin.browser import Browser
 from tests.admin.commands import HOST, connect

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from p2pimg.admin import summary
 from p2pimg.admin.messages import Selection
-from p2pimg.admin.observer import MAX_CELLS, Observation, cells_of
-from p2pimg.admin.preheat import choose
-from p2pimg.admin.reports import NodeStatus, RegistryStatus, Transfer
+from p2pimg.admin.preheat.preheater import choose
+from p2pimg.admin.status import summary
+from p2pimg.admin.status.observer import MAX_CELLS, Observation, cells_of
+from p2pimg.admin.status.reports import NodeStatus, RegistryStatus, Transfer
 from p2pimg.cli.output import plain, size
 from p2pimg.cluster.roster import Node
 from p2pimg.oci.digest import Digest

@@ -20,8 +20,8 @@ STRANGERS = [None, True, -1, 0.5, "text", b"bytes", [], [[[]]], {}, {1: 2}, msgs
 
 def all_calls() -> dict[str, type]:
     for package in map(importlib.import_module, ("p2pimg.admin", "p2pimg.cluster", "p2pimg.pull")):
-        for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{module.name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
     kinds = [kind for kind in wire.Call.__subclasses__() if kind.__module__.startswith("p2pimg.")]
     by_name = {kind.__name__: kind for kind in sorted(kinds, key=lambda kind: kind.__name__)}
     assert len(by_name) == len(kinds), "two calls have one name"

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from p2pimg.admin import protocol
-from p2pimg.admin.import_messages import UPLOAD_PATH, Contents, Published, Upload
+from p2pimg.admin.importing.messages import UPLOAD_PATH, Contents, Published, Upload
 from p2pimg.admin.messages import ListCache
 from p2pimg.cli.connection import Connection
 from p2pimg.oci.digest import Digest

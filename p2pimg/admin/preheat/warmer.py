@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from p2pimg.admin.plans import Plan, each
+from p2pimg.admin.preheat.plans import Plan, each
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Error, Unavailable

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
-from p2pimg.admin import peer_checks, upstream_checks
+from p2pimg.admin.doctor import peer_checks, upstream_checks
 from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.network import Network
 from p2pimg.oci.address import Address

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
+from p2pimg.admin.cache.inventory import ListHere, PurgeHere, RemoveHere, UnpinHere
 from p2pimg.admin.fanout import Fanout
-from p2pimg.admin.inventory import ListHere, PurgeHere, RemoveHere, UnpinHere
 from p2pimg.admin.messages import (
     CachedImage,
     Change,
@@ -15,7 +15,7 @@ from p2pimg.admin.messages import (
     Trouble,
     Unpin,
 )
-from p2pimg.admin.plans import key_of, parse_images
+from p2pimg.admin.preheat.plans import key_of, parse_images
 from p2pimg.cluster.facts import Fact
 from p2pimg.cluster.wire import Call
 from p2pimg.pull.knowledge import Knowledge

@@ -8,7 +8,8 @@ from aiohttp import ClientPayloadError, StreamReader, web
 
 from p2pimg.admin import protocol
 from p2pimg.admin.api import Admin, respond
-from p2pimg.admin.import_messages import (
+from p2pimg.admin.importing.imports import Imports, parse_name
+from p2pimg.admin.importing.messages import (
     UPLOAD_PATH,
     CacheLimit,
     Checked,
@@ -18,7 +19,6 @@ from p2pimg.admin.import_messages import (
     CopyImport,
     Upload,
 )
-from p2pimg.admin.imports import Imports, parse_name
 from p2pimg.oci.chunks import MAX_BLOB
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Denied, Error, Forbidden, Invalid, NotFound, Unavailable

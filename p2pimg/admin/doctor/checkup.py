@@ -2,9 +2,9 @@
 
 import asyncio
 
-from p2pimg.admin import peer_checks, upstream_checks
 from p2pimg.admin.api import Admin
-from p2pimg.admin.checkup_messages import Examination, Examine, Whereabouts
+from p2pimg.admin.doctor import peer_checks, upstream_checks
+from p2pimg.admin.doctor.messages import Examination, Examine, Whereabouts
 from p2pimg.admin.fanout import Fanout
 from p2pimg.oci.reference import parse_registry
 from p2pimg.pull.parts import Parts

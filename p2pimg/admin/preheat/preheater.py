@@ -16,8 +16,8 @@ from blake3 import blake3
 
 from p2pimg.admin.fanout import Fanout, Gathered
 from p2pimg.admin.messages import Heated, Heating, Preheat, Selection, Trouble
-from p2pimg.admin.plans import each, make_plan, parse_images
-from p2pimg.admin.warmer import HowWarm, Warm, Warmer, Warmth
+from p2pimg.admin.preheat.plans import each, make_plan, parse_images
+from p2pimg.admin.preheat.warmer import HowWarm, Warm, Warmer, Warmth
 from p2pimg.cluster.roster import Node
 from p2pimg.oci.errors import Error, Invalid, NotFound, Unavailable, quote
 from p2pimg.oci.login import ANONYMOUS

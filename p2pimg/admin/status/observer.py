@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from p2pimg.admin.reports import HISTORY, SOURCES, Column, NodeStatus, RegistryStatus, Transfer
+from p2pimg.admin.status.reports import HISTORY, SOURCES, Column, NodeStatus, RegistryStatus, Transfer
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.chunks import Layout

@@ -12,9 +12,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from p2pimg.admin.messages import Selection
-from p2pimg.admin.plans import Plan, make_plan
-from p2pimg.admin.preheat import matches
-from p2pimg.admin.warmer import Warmer
+from p2pimg.admin.preheat.plans import Plan, make_plan
+from p2pimg.admin.preheat.preheater import matches
+from p2pimg.admin.preheat.warmer import Warmer
 from p2pimg.oci.errors import Error
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Reference

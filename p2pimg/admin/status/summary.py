@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from p2pimg.admin.messages import Trouble
-from p2pimg.admin.observer import MAX_CELLS, Observation
-from p2pimg.admin.reports import (
+from p2pimg.admin.status.observer import MAX_CELLS, Observation
+from p2pimg.admin.status.reports import (
     HISTORY,
     SOURCES,
     Column,

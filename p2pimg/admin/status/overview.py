@@ -7,12 +7,12 @@ from importlib import resources
 import msgspec
 from aiohttp import web
 
-from p2pimg.admin import summary
 from p2pimg.admin.api import Admin, respond
 from p2pimg.admin.fanout import Fanout
 from p2pimg.admin.messages import Trouble
-from p2pimg.admin.observer import BlobsOf, Cells, Observation, Observe, Observer
-from p2pimg.admin.reports import ChunkMap, GetStatus, GetView, Status, View
+from p2pimg.admin.status import summary
+from p2pimg.admin.status.observer import BlobsOf, Cells, Observation, Observe, Observer
+from p2pimg.admin.status.reports import ChunkMap, GetStatus, GetView, Status, View
 from p2pimg.oci.errors import Unavailable
 from p2pimg.pull.tasks import Tasks
 
@@ -51,7 +51,7 @@ class Overview:
 
     async def _file(self, request: web.Request) -> web.Response:
         name, kind = _FILES[request.path]
-        body = await asyncio.to_thread((resources.files("p2pimg.admin") / "page" / name).read_bytes)
+        body = await asyncio.to_thread((resources.files(__package__) / "page" / name).read_bytes)
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def _own_view(self, request: web.Request) -> web.Response:

@@ -16,7 +16,7 @@ from contextlib import suppress
 import msgspec
 
 from p2pimg.admin.fanout import Fanout
-from p2pimg.admin.import_messages import Contents, Copied, HasImport, KeepImport, LearnImport, Published
+from p2pimg.admin.importing.messages import Contents, Copied, HasImport, KeepImport, LearnImport, Published
 from p2pimg.cluster import wire
 from p2pimg.cluster.facts import Fact
 from p2pimg.cluster.roster import Node

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from p2pimg.admin.messages import CachedImage, Change
-from p2pimg.admin.plans import key_of, parse_images
+from p2pimg.admin.preheat.plans import key_of, parse_images
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid

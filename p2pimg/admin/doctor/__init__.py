@@ -1,0 +1,1 @@
+"""The checks of `p2pimg doctor` that concern peers, registries and the running daemon."""
