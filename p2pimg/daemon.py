@@ -37,8 +37,8 @@ from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Invalid
 from p2pimg.oci.manifest import Platform
 from p2pimg.pull.puller import Puller
-from p2pimg.runtime.containerd_config import discards_layers
-from p2pimg.runtime.taint import lift_taint
+from p2pimg.runtime.containerd.config import discards_layers
+from p2pimg.runtime.kubernetes.taint import lift_taint
 from p2pimg.store import folder
 from p2pimg.store.cache import Cache
 from p2pimg.store.content import ContentStore

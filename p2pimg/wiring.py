@@ -11,7 +11,7 @@ from p2pimg.pull.parts import Parts, Policy
 from p2pimg.pull.permits import ClusterPermits
 from p2pimg.pull.tasks import Tasks
 from p2pimg.pull.traffic import Traffic
-from p2pimg.runtime.unpack import Unpacker
+from p2pimg.runtime.pulling.unpack import Unpacker
 from p2pimg.store.cache import Cache
 from p2pimg.swarm.session import Swarm
 from p2pimg.upstream.client import Upstreams

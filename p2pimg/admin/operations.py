@@ -19,7 +19,7 @@ from p2pimg.admin.status.overview import Overview
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.puller import Puller
-from p2pimg.runtime.unpack import Unpacker
+from p2pimg.runtime.pulling.unpack import Unpacker
 
 
 class Operations:

@@ -19,7 +19,9 @@ from p2pimg.cluster.keys import Keys
 from p2pimg.config import Settings
 from p2pimg.oci.errors import Denied, Error, Invalid
 from p2pimg.oci.reference import parse_registry
-from p2pimg.runtime import containerd_checks, containerd_config, machine_checks
+from p2pimg.runtime import machine_checks
+from p2pimg.runtime.containerd import checks as containerd_checks
+from p2pimg.runtime.containerd import config as containerd_config
 from p2pimg.runtime.findings import Finding
 from p2pimg.runtime.routing import parse_mirror
 

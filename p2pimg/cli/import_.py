@@ -32,9 +32,9 @@ from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.quantity import parse_size
 from p2pimg.oci.reference import Reference
 from p2pimg.options import parse_path
-from p2pimg.runtime import archive_files, archive_images
-from p2pimg.runtime.archive_files import Files, Limit
-from p2pimg.runtime.archive_images import Image
+from p2pimg.runtime.archives import archive_files, archive_images
+from p2pimg.runtime.archives.archive_files import Files, Limit
+from p2pimg.runtime.archives.archive_images import Image
 from p2pimg.runtime.findings import some
 
 app = output.new_app()
@@ -153,7 +153,7 @@ def _open(stack: ExitStack, image: str, source: str | None, limit: Limit, progre
         progress.update("reading", count, size and max(size, count + 1), output.size(count))
 
     if source is None:
-        from p2pimg.runtime import docker_engine  # slow to load
+        from p2pimg.runtime.archives import docker_engine  # slow to load
 
         size, parts = stack.enter_context(docker_engine.saved(image))
         limit.check(size, "the image")

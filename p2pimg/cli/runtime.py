@@ -11,8 +11,11 @@ import typer
 from typer import Option
 
 from p2pimg.oci.errors import Invalid
-from p2pimg.runtime import daemon_json, hosts_dir, node_setup, registries_conf, rollout
+from p2pimg.runtime.containerd import hosts_dir
+from p2pimg.runtime.crio import registries_conf
+from p2pimg.runtime.docker import daemon_json
 from p2pimg.runtime.edits import Outcome
+from p2pimg.runtime.kubernetes import node_setup, rollout
 from p2pimg.runtime.routing import DEFAULT_MIRROR, Routing, parse_mirror
 
 app = typer.Typer(

@@ -47,6 +47,22 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     # oci
     # pull
     # runtime
+    "p2pimg.runtime.archive_files": "p2pimg.runtime.archives.archive_files",
+    "p2pimg.runtime.archive_images": "p2pimg.runtime.archives.archive_images",
+    "p2pimg.runtime.containerd_checks": "p2pimg.runtime.containerd.checks",
+    "p2pimg.runtime.containerd_config": "p2pimg.runtime.containerd.config",
+    "p2pimg.runtime.cri": "p2pimg.runtime.pulling.cri",
+    "p2pimg.runtime.daemon_json": "p2pimg.runtime.docker.daemon_json",
+    "p2pimg.runtime.docker_engine": "p2pimg.runtime.archives.docker_engine",
+    "p2pimg.runtime.docker_pull": "p2pimg.runtime.pulling.docker_pull",
+    "p2pimg.runtime.hosts_dir": "p2pimg.runtime.containerd.hosts_dir",
+    "p2pimg.runtime.hosts_file": "p2pimg.runtime.containerd.hosts_file",
+    "p2pimg.runtime.kubernetes_api": "p2pimg.runtime.kubernetes.api",
+    "p2pimg.runtime.node_setup": "p2pimg.runtime.kubernetes.node_setup",
+    "p2pimg.runtime.registries_conf": "p2pimg.runtime.crio.registries_conf",
+    "p2pimg.runtime.rollout": "p2pimg.runtime.kubernetes.rollout",
+    "p2pimg.runtime.taint": "p2pimg.runtime.kubernetes.taint",
+    "p2pimg.runtime.unpack": "p2pimg.runtime.pulling.unpack",
     # store
     # swarm
     # upstream

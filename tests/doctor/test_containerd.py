@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from p2pimg.runtime import containerd_config, hosts_dir
-from p2pimg.runtime.containerd_checks import check_config, check_hosts
+from p2pimg.runtime.containerd import config as containerd_config
+from p2pimg.runtime.containerd import hosts_dir
+from p2pimg.runtime.containerd.checks import check_config, check_hosts
 from p2pimg.runtime.routing import Routing
 from tests.lab.host import LOOPBACK
 from tests.lab.needs import TOOLS, need_program

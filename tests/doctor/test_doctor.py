@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from p2pimg.runtime import hosts_dir
+from p2pimg.runtime.containerd import hosts_dir
 from p2pimg.runtime.routing import Routing
 from tests.lab.box import Box
 from tests.lab.containerd import CONFIG, HOSTS_DIR, Containerd

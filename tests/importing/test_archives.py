@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from p2pimg.oci.errors import Invalid
 from p2pimg.oci.reference import Reference
-from p2pimg.runtime import archive_files, archive_images
-from p2pimg.runtime.archive_files import Limit
+from p2pimg.runtime.archives import archive_files, archive_images
+from p2pimg.runtime.archives.archive_files import Limit
 from tests.importing.archives import (
     Link,
     blob_files,

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from p2pimg import __version__, config
-from p2pimg.runtime.node_setup import Plan
+from p2pimg.runtime.kubernetes.node_setup import Plan
 from tests.lab.host import LOOPBACK
 from tests.lab.needs import CHECKOUT, need_program
 

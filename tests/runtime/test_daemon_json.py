@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from p2pimg.runtime import daemon_json
+from p2pimg.runtime.docker import daemon_json
 from p2pimg.runtime.routing import Routing
 from tests.runtime.trees import plant, snapshot
 

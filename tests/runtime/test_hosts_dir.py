@@ -10,7 +10,7 @@ import tomlkit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from p2pimg.runtime import hosts_dir
+from p2pimg.runtime.containerd import hosts_dir
 from p2pimg.runtime.routing import Routing
 from tests.runtime.trees import plant, snapshot
 

@@ -9,9 +9,10 @@ import pytest
 
 from p2pimg import config
 from p2pimg.oci.errors import Unavailable
-from p2pimg.runtime import kubernetes_api, node_setup, taint
-from p2pimg.runtime.node_setup import Bypass, Plan, merge_resolvers
-from p2pimg.runtime.rollout import wait_for_daemonset
+from p2pimg.runtime.kubernetes import api as kubernetes_api
+from p2pimg.runtime.kubernetes import node_setup, taint
+from p2pimg.runtime.kubernetes.node_setup import Bypass, Plan, merge_resolvers
+from p2pimg.runtime.kubernetes.rollout import wait_for_daemonset
 from tests.runtime.fake_api import FakeApi
 
 NODE = "/api/v1/nodes/gpu-1"

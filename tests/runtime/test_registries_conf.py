@@ -2,7 +2,7 @@ import tomllib
 
 import pytest
 
-from p2pimg.runtime import registries_conf
+from p2pimg.runtime.crio import registries_conf
 from p2pimg.runtime.routing import Routing
 from tests.runtime.trees import plant, snapshot
 

@@ -17,7 +17,7 @@ from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.puller import Access, Puller
-from p2pimg.runtime.unpack import Unpacker
+from p2pimg.runtime.pulling.unpack import Unpacker
 
 log = logging.getLogger(__name__)
 

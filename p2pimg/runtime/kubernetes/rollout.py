@@ -1,6 +1,6 @@
 """Waits for a DaemonSet. Helm waits only for hooks that are Jobs, and the uninstall hook is a DaemonSet."""
 
-from p2pimg.runtime.kubernetes_api import TryAgain, in_cluster, persist
+from p2pimg.runtime.kubernetes.api import TryAgain, in_cluster, persist
 
 
 async def wait_for_daemonset(namespace: str, name: str, seconds: float) -> int:

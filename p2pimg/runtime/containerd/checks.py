@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from p2pimg.oci.errors import Invalid, quote
-from p2pimg.runtime import containerd_config, edits, hosts_file
-from p2pimg.runtime.containerd_config import NEW_TABLE, OLD_TABLE, ContainerdConfig, Release
+from p2pimg.runtime import edits
+from p2pimg.runtime.containerd import config as containerd_config
+from p2pimg.runtime.containerd import hosts_file
+from p2pimg.runtime.containerd.config import NEW_TABLE, OLD_TABLE, ContainerdConfig, Release
+from p2pimg.runtime.containerd.hosts_dir import DEFAULT, FILE
 from p2pimg.runtime.findings import Finding, Verdict
-from p2pimg.runtime.hosts_dir import DEFAULT, FILE
 from p2pimg.runtime.routing import parse_mirror
 
 _RESTART = "then restart containerd"

@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from p2pimg.runtime.kubernetes_api import in_cluster, persist
+from p2pimg.runtime.kubernetes.api import in_cluster, persist
 
 # A new node reaches the API's Service address only once kube-proxy or the CNI runs there.
 PATIENCE_SECONDS = 600.0

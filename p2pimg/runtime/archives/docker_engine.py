@@ -9,7 +9,7 @@ from docker.errors import APIError, DockerException
 from docker.errors import NotFound as NoSuchImage
 
 from p2pimg.oci.errors import NotFound, Unavailable, quote
-from p2pimg.runtime.archive_files import BLOCK
+from p2pimg.runtime.archives.archive_files import BLOCK
 
 _CONNECT = 10
 _SILENCE = 1800  # the engine copies the whole image to its own disk before it sends the first byte

@@ -26,7 +26,7 @@ from p2pimg.oci.manifest import (
     Manifest,
 )
 from p2pimg.oci.reference import Reference
-from p2pimg.runtime.archive_files import GZIP_MAGIC, ZSTD_MAGIC, Files, Limit, unpacked
+from p2pimg.runtime.archives.archive_files import GZIP_MAGIC, ZSTD_MAGIC, Files, Limit, unpacked
 from p2pimg.runtime.findings import some
 
 T = TypeVar("T")

@@ -18,9 +18,11 @@ import msgspec
 import tomlkit
 
 from p2pimg.oci.errors import Error, Invalid, Unavailable
-from p2pimg.runtime import edits, hosts_dir, registries_conf
+from p2pimg.runtime import edits
+from p2pimg.runtime.containerd import hosts_dir
+from p2pimg.runtime.crio import registries_conf
 from p2pimg.runtime.edits import Outcome
-from p2pimg.runtime.kubernetes_api import host_port, in_cluster, persist
+from p2pimg.runtime.kubernetes.api import host_port, in_cluster, persist
 from p2pimg.runtime.routing import Routing
 
 KEY_SECONDS = 60.0

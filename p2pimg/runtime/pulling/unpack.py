@@ -64,7 +64,7 @@ class Unpacker:
 def _obey(order: _Order) -> None:
     image, lacks = Reference.parse(order.image), []
     if order.cri_socket and os.path.exists(order.cri_socket):
-        from p2pimg.runtime import cri
+        from p2pimg.runtime.pulling import cri
 
         try:
             cri.pull(Path(order.cri_socket), image, order.login, DEADLINE)
@@ -74,7 +74,7 @@ def _obey(order: _Order) -> None:
     elif order.cri_socket:
         lacks.append(f"there is no socket {order.cri_socket} (--containerd-socket)")
     if order.docker_socket and os.path.exists(order.docker_socket):
-        from p2pimg.runtime import docker_pull
+        from p2pimg.runtime.pulling import docker_pull
 
         docker_pull.pull(Path(order.docker_socket), image, order.login, order.mirror, DEADLINE)
         return

@@ -16,9 +16,10 @@ from typing import Any
 
 from p2pimg.oci.errors import Invalid
 from p2pimg.oci.reference import DOCKER_HUB, parse_registry
-from p2pimg.runtime import edits, hosts_file
+from p2pimg.runtime import edits
+from p2pimg.runtime.containerd import hosts_file
+from p2pimg.runtime.containerd.hosts_file import Original
 from p2pimg.runtime.edits import Outcome
-from p2pimg.runtime.hosts_file import Original
 from p2pimg.runtime.routing import DEFAULT_MIRROR, Routing
 
 DEFAULT = "_default"

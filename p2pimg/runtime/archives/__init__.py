@@ -1,0 +1,1 @@
+"""Reading images from archives, OCI layouts and Docker Engine, for `p2pimg import`."""

@@ -1,0 +1,1 @@
+"""containerd: reading its settings, putting the mirror into its hosts folder, and checking both."""

@@ -1,0 +1,1 @@
+"""CRI-O and podman, which share the files in /etc/containers."""

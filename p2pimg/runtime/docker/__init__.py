@@ -1,0 +1,1 @@
+"""Docker Engine's settings."""
