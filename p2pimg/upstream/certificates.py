@@ -17,6 +17,18 @@ _HOST = re.compile(r"[\w\[][\w.:\[\]-]{0,254}", re.ASCII)
 _Files = tuple[tuple[Path, int, int], ...]  # with each file's time and size, so that a renewal is a new key
 
 
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """What one endpoint needs beside the folder's certificates."""
+
+    authorities: tuple[Path, ...] = ()
+    client: tuple[Path, Path] | None = None  # a certificate and its key, which may be one file
+    skip_verify: bool = False
+
+
+_NOTHING_MORE = Tls()
+
+
 @dataclass(slots=True)
 class _Loaded:
     context: ssl.SSLContext | None = None
@@ -26,28 +38,29 @@ class _Loaded:
 class Certificates:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._loaded: Recent[tuple[str, ...], _Loaded] = Recent(_Loaded, 256)
+        self._loaded: Recent[tuple[tuple[str, ...], Tls], _Loaded] = Recent(_Loaded, 256)
         self._build = lru_cache(maxsize=32)(_build)
         self._loading = asyncio.Lock()
 
-    async def context(self, hosts: tuple[str, ...]) -> ssl.SSLContext:
+    async def context(self, hosts: tuple[str, ...], tls: Tls = _NOTHING_MORE) -> ssl.SSLContext:
         """Trusts the system's CAs and those filed under any of `hosts`; offers the first client pair."""
-        loaded = self._loaded[hosts]
+        loaded = self._loaded[hosts, tls]
         async with self._loading:
             if loaded.context is None or time.monotonic() - loaded.at > RECHECK_SECONDS:
-                loaded.context = await asyncio.to_thread(self._load, hosts)
+                loaded.context = await asyncio.to_thread(self._load, hosts, tls)
                 loaded.at = time.monotonic()
             return loaded.context
 
-    def _load(self, hosts: tuple[str, ...]) -> ssl.SSLContext:
+    def _load(self, hosts: tuple[str, ...], tls: Tls) -> ssl.SSLContext:
         names = [name for host in hosts if _HOST.fullmatch(host) for name in _spellings(host)]
         folders = [self._folder / name for name in dict.fromkeys(names)] if self._folder else []
         try:
             paths = [path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())]
             found = [(path, path.stat()) for path in paths if path.suffix in (".crt", ".cert", ".key")]
+            named = tuple(path.stat().st_mtime_ns for path in (*tls.authorities, *(tls.client or ())))
         except OSError as error:
             raise Unavailable(f"can't read {error.filename}: {error.strerror}") from None
-        return self._build(tuple((path, stat.st_mtime_ns, stat.st_size) for path, stat in found))
+        return self._build(tuple((path, stat.st_mtime_ns, stat.st_size) for path, stat in found), tls, named)
 
 
 def _spellings(host: str) -> tuple[str, str, str]:
@@ -56,12 +69,14 @@ def _spellings(host: str) -> tuple[str, str, str]:
     return host, f"{name}:{port}", f"{name}_{port}_"
 
 
-def _build(files: _Files) -> ssl.SSLContext:
+def _build(files: _Files, tls: Tls, _versions: tuple[int, ...]) -> ssl.SSLContext:
+    """`_versions` holds the times of the files in `tls`, so that a renewal misses the cache."""
     context = ssl.create_default_context()
     # Python 3.13 would refuse many private CAs that containerd accepts.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    has_pair = False
+    _apply(tls, context)
+    has_pair = tls.client is not None
     for path, _, _ in files:
         try:
             if path.suffix == ".crt":
@@ -74,3 +89,18 @@ def _build(files: _Files) -> ssl.SSLContext:
             needs = "a PEM certificate" + (" with its .key beside it" if path.suffix == ".cert" else "")
             raise Unavailable(f"can't use {path}, which must be {needs}: {error.strerror}") from None
     return context
+
+
+def _apply(tls: Tls, context: ssl.SSLContext) -> None:
+    if tls.skip_verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    path = None
+    try:
+        for path in tls.authorities:
+            context.load_verify_locations(path)
+        if tls.client:
+            path, key = tls.client
+            context.load_cert_chain(path, key, password="")
+    except OSError as error:
+        raise Unavailable(f"can't use {path}, which must be a PEM certificate: {error.strerror}") from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,7 +10,9 @@ from pathlib import Path
 from yarl import URL
 
 from p2pimg.oci.errors import Forbidden, Invalid, quote
+from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.reference import DOCKER_HUB, Repository
+from p2pimg.upstream.certificates import Tls
 from p2pimg.upstream.guard import Local, check_address, locality
 
 Origin = tuple[str, str, int]
@@ -32,6 +34,12 @@ class Endpoint:
     registry: str
     root: URL  # up to the repository's name, such as https://host/v2 or https://host/v2/project
     named: bool  # by the operator, rather than by a client's `ns`
+    # The rest is set only for an endpoint that comes from the settings of the node's container runtime.
+    inherited: bool = False
+    resolves: bool = True  # False: it may be asked by digest, and is not trusted to say what a tag means
+    tls: Tls = field(default_factory=Tls)
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # sent to this origin only
+    login: Login = ANONYMOUS  # the runtime's own login for this host
 
     @classmethod
     def parse(cls, registry: str, text: str, *, named: bool = True) -> Endpoint:
@@ -61,9 +69,14 @@ class Endpoint:
             encoded=True,
         )
 
+    def may_answer(self, path: str) -> bool:
+        """Whether it may be asked for `path`, such as `manifests/latest`. Only a digest has a colon."""
+        return self.resolves or ":" in path.partition("?")[0]
+
     def scope(self, repository: Repository) -> str:
         """The right to pull, as a token service spells it. What follows `/v2` is part of the name."""
-        project = self.root.parts[self.root.parts.index("v2") + 1 :]
+        parts = self.root.parts
+        project = parts[parts.index("v2") + 1 :] if "v2" in parts else ()
         return f"repository:{'/'.join((*project, repository.name))}:pull"
 
 
@@ -73,6 +86,8 @@ class UpstreamRules:
     allow: Sequence[str] = ()  # fnmatch patterns; empty allows every registry
     allow_local: bool = False
     certs_dir: Path | None = None
+    # Where the node's runtime would look for a registry that `urls` does not name. It does no I/O.
+    inherited: Callable[[str], Sequence[Endpoint]] = field(default=lambda registry: (), compare=False)
     _named: Mapping[str, Sequence[Endpoint]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -93,9 +108,10 @@ class UpstreamRules:
         if self.allow and not any(fnmatchcase(registry, pattern.lower()) for pattern in self.allow):
             raise Forbidden(f"registry {registry} is not allowed on this node: see --allow-registry")
         host = "registry-1.docker.io" if registry == DOCKER_HUB else registry
-        endpoint = Endpoint.parse(registry, f"https://{host}", named=False)
-        self.reach(endpoint, endpoint.root)
-        return [endpoint]
+        endpoints = self.inherited(registry) or [Endpoint.parse(registry, f"https://{host}", named=False)]
+        for endpoint in endpoints:
+            self.reach(endpoint, endpoint.root)
+        return endpoints
 
     def reach(self, endpoint: Endpoint, url: URL) -> frozenset[Local]:
         """The local addresses that `url`, met on the way from `endpoint`, may resolve to.

@@ -106,6 +106,8 @@ class Requester:
         tolerate: tuple[int, ...] = (),
     ) -> Granted:
         """A reply of status 200, 206 or one to `tolerate`, which the caller must close."""
+        if not call.endpoint.may_answer(path):
+            raise NotFound(f"no host that may resolve tags knows {call.repository}/{path}")
         request = Request(method, call.endpoint.url(call.repository, path), headers)
         granted = await self._log_in(call, request, login, max_token_age)
         reply = granted.reply

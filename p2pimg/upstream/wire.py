@@ -170,6 +170,8 @@ class Wire:
 
     async def _send_once(self, call: Call, request: Request) -> Reply:
         route = await self._route(call.endpoint, request.url)
+        if route.origin == origin_of(call.endpoint.root):
+            request = replace(request, headers={**dict(call.endpoint.headers), **request.headers})
         lane = await self._lanes.take(call.repository, call.urgency, route, call.size)
         try:
             connection = await lane.connect(route)
@@ -210,7 +212,7 @@ class Wire:
         permitted, origin, tls = self._rules.reach(endpoint, url), origin_of(url), None
         if url.scheme == "https":
             tls = await self._certificates.context(
-                (authority(url), authority(endpoint.root), endpoint.registry)
+                (authority(url), authority(endpoint.root), endpoint.registry), endpoint.tls
             )
         proxy = self._proxies.for_url(url)
         return Route(origin, permitted, tls, proxy, self._dialling[origin].last_address_first)
