@@ -1,0 +1,114 @@
+"""Names of models and datasets on a Hugging Face hub: `hf://[datasets/]ORG/NAME[@REVISION]`.
+
+They are kinds of repository and reference, so facts, verdicts, pins and the budget treat them like images.
+A branch or tag stands where an image has its tag, and a commit where it has its digest.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from p2pimg.oci.errors import Invalid, quote
+from p2pimg.oci.reference import Reference, Repository
+
+__all__ = [
+    "HUB",
+    "SCHEME",
+    "Model",
+    "ModelRepository",
+    "is_commit",
+    "is_model",
+    "parse_name",
+    "parse_revision",
+]
+
+HUB = "huggingface.co"
+SCHEME = "hf://"
+
+_PART = r"\w(?:[\w.-]{0,94}\w)?"
+_NAME = re.compile(rf"(?:(?:datasets|spaces|kernels)/)?(?:{_PART}/)?{_PART}", re.ASCII)
+_PREFIXES = ("datasets", "spaces", "kernels")  # a model's name has none
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_MAX_REVISION = 255
+
+
+def is_model(text: str) -> bool:
+    return text.strip().lower().startswith(SCHEME)
+
+
+def is_commit(revision: str) -> bool:
+    return bool(_COMMIT.fullmatch(revision))
+
+
+def parse_revision(text: str) -> str:
+    """A branch, a tag, a commit, or a full name such as `refs/pr/3`."""
+    is_sound = text.isprintable() and " " not in text and ".." not in text and text != "."
+    if not is_sound or not 0 < len(text) <= _MAX_REVISION:
+        raise Invalid(f"{quote(text)} is not a revision: expected a branch, a tag or a commit", "TAG_INVALID")
+    return text
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRepository(Repository):
+    """`name` is as in the hub's file URLs: `ORG/NAME` or `datasets/ORG/NAME`, in the letter case given."""
+
+    @classmethod
+    def named(cls, name: str) -> ModelRepository:
+        if not _NAME.fullmatch(name) or ".." in name:
+            raise Invalid(
+                f"{quote(name)} is not a model or dataset: expected ORG/NAME or datasets/ORG/NAME",
+                "NAME_INVALID",
+            )
+        return cls(HUB, name)
+
+    @property
+    def id(self) -> str:
+        """Without the kind."""
+        first, slash, rest = self.name.partition("/")
+        return rest if slash and first in _PREFIXES else self.name
+
+    @property
+    def api_path(self) -> str:
+        return f"api/models/{self.name}" if self.id == self.name else f"api/{self.name}"
+
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Model(Reference):
+    """One revision (`target`) of a model or dataset, and which of its files are wanted."""
+
+    repository: ModelRepository
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str, include: Iterable[str] = (), exclude: Iterable[str] = ()) -> Model:
+        if not is_model(text):
+            raise Invalid(f"{quote(text)} is not a model: expected {SCHEME}ORG/NAME[@REVISION]")
+        name, at, revision = text.strip()[len(SCHEME) :].partition("@")
+        name = name.rstrip("/")
+        if name.startswith("models/") and name.count("/") == 2:
+            name = name.removeprefix("models/")
+        revision = parse_revision(revision) if at else "main"
+        return cls(ModelRepository.named(name), revision, tuple(include), tuple(exclude))
+
+    def selects(self, path: str) -> bool:
+        """As `hf download` reads --include and --exclude: `*` matches `/` too, and `folder/` all inside."""
+
+        def matches(patterns: Iterable[str]) -> bool:
+            return any(fnmatchcase(path, f"{p}*" if p.endswith("/") else p) for p in patterns)
+
+        return (not self.include or matches(self.include)) and not matches(self.exclude)
+
+    def __str__(self) -> str:
+        return f"{self.repository}@{self.target}"
+
+
+def parse_name(text: str) -> Reference:
+    """An image or a model."""
+    return Model.parse(text) if is_model(text) else Reference.parse(text)
