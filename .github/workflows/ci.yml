@@ -23,7 +23,12 @@ jobs:
     env:
       LAB_TOOLS: /var/cache/lab
     steps:
+      # Some tests run the last release, which they take from the history. Without git, checkout fetches none.
+      - run: apt-get -qq update && apt-get -qq install --yes --no-install-recommends ca-certificates git
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: actions/cache@v4
         with:
           path: /var/cache/lab

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -16,6 +16,7 @@ from tests.lab.client import Client, Pull, Response
 from tests.lab.host import LOOPBACK, Host, Word, endpoint
 from tests.lab.needs import CHECKOUT
 from tests.lab.process import Process
+from tests.lab.released import as_released
 
 SOURCES = ("upstream", "swarm", "peer")
 
@@ -42,6 +43,8 @@ class Daemon:
     """
 
     process: Process
+    released = False
+    """Set it before `start` to run the last release instead of today's code."""
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class Daemon:
         return words + self.options
 
     def start(self, wait: bool = True) -> None:
-        self.process = self.host.spawn(*self.command(), log=self.log, env=self.env)
+        self.process = self.host.spawn(*self.command(), log=self.log, env=self._release() | self.env)
         if wait:
             self.wait_ready()
 
@@ -151,9 +154,13 @@ class Daemon:
         return {source: int(metrics("p2pimg_received_bytes_total", source=source)) for source in SOURCES}
 
     def cli(self, *argv: Word, check: bool = True, timeout: float = 120) -> subprocess.CompletedProcess[str]:
-        """Run a p2pimg command against this daemon."""
+        """Run a p2pimg command against this daemon. The command is of the same release as the daemon."""
         access = ["--daemon", self.url, *(["--cluster-key-file", self.key_file] if self.key_file else [])]
-        return self.host.run(sys.executable, "-m", "p2pimg", *argv, *access, check=check, timeout=timeout)
+        command = (sys.executable, "-m", "p2pimg", *argv, *access)
+        return self.host.run(*command, check=check, timeout=timeout, env=self._release())
+
+    def _release(self) -> dict[str, str]:
+        return as_released() if self.released else {}
 
 
 def new_key_file(folder: Path) -> Path:
@@ -185,10 +192,12 @@ def cluster(
     coordinators: int | None = None,
     start: bool = True,
     env: Mapping[str, str] | None = None,
+    released: Container[int] = (),
 ) -> Iterator[list[Daemon]]:
     """Daemons that have found each other: that many on loopback, or one on each host.
 
     --peers lists them all, or the first `coordinators`. With `start=False` the caller starts each.
+    Those whose index is in `released` run the last release.
     """
     hosts = [LOOPBACK] * nodes if isinstance(nodes, int) else nodes
     key_file = new_key_file(folder)
@@ -200,6 +209,7 @@ def cluster(
     with ExitStack() as stack:
         for index, daemon in enumerate(daemons):
             daemon.peers = list(peers)
+            daemon.released = index in released
             daemon.options += (node_options or {}).get(index, ())
             stack.callback(daemon.kill)
             if start:

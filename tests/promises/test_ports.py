@@ -1,0 +1,123 @@
+"""Today's daemon still answers every route, peer call and metric that the release's daemon does."""
+
+import asyncio
+import re
+import time
+
+import aiohttp
+import msgspec
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from p2pimg.cluster import wire
+from p2pimg.cluster.keys import Keys
+from tests.cluster.test_protocol_1 import GOLDEN
+from tests.lab.client import Client
+from tests.lab.daemon import cluster, patched
+from tests.lab.images import MIB, random_image
+from tests.lab.needs import CHECKOUT
+from tests.lab.ports import free_port
+from tests.lab.registry import Registry
+from tests.lab.released import released_tree
+
+LIST_ROUTES = """
+from aiohttp import web
+
+def freeze(router, freeze=web.UrlDispatcher.freeze):
+    for route in router.routes():
+        print("route:", route.method, route.resource.canonical, flush=True)
+    freeze(router)
+
+web.UrlDispatcher.freeze = freeze
+"""
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """The release's daemon and today's, each of which has pulled an image that the other had not."""
+    folder = tmp_path_factory.mktemp("ports")
+    patched(folder, LIST_ROUTES)
+    with (
+        Registry(folder / "registry") as registry,
+        cluster(2, folder, registry.upstreams, released=[0], start=False) as daemons,
+    ):
+        for daemon, tree in zip(daemons, (released_tree(), CHECKOUT), strict=True):
+            daemon.env = {"PYTHONPATH": f"{folder}:{tree}"}
+            daemon.doors = {
+                flag: f"127.0.0.1:{free_port()}" for flag in ("--public-listen", "--metrics-listen")
+            }
+            daemon.options += [word for door in daemon.doors.items() for word in door]
+            daemon.doors["--listen"] = f"127.0.0.1:{daemon.port}"
+            daemon.start(wait=False)
+        for seed, daemon in enumerate(daemons):
+            daemon.wait_ready()
+            registry.push(f"app:{seed}", random_image([2 * MIB], seed))
+            daemon.pull(f"app:{seed}")
+        yield daemons
+
+
+def routes(daemon):
+    """With the names of placeholders left out."""
+    return set(re.findall(r"^route: (\S+) (\S+)$", re.sub(r"\{\w+\}", "{}", daemon.log.read_text()), re.M))
+
+
+def test_routes(pair):
+    old, new = map(routes, pair)
+    assert {("GET", "/metrics"), ("GET", wire.LINK_PATH)} <= old
+    assert old - new == set()
+
+
+def test_each_route_answers_alike_on_each_port(pair):
+    fixed = [(method, path) for method, path in routes(pair[0]) if "{" not in path] + [("GET", "/v2/")]
+
+    def statuses(daemon):
+        found = {}
+        for flag, address in daemon.doors.items():
+            with Client(f"http://{address}") as client:
+                found |= {
+                    (flag, *route): client.request(*route, {"Authorization": ""}).status for route in fixed
+                }
+        return found
+
+    old, new = map(statuses, pair)
+    served = {request: status for request, status in old.items() if status not in (404, 405)}
+    assert {request: new[request] for request in served} == served
+
+
+def test_metrics_keep_their_types_and_labels(pair):
+    def metrics(daemon):
+        families = list(text_string_to_metric_families(daemon.get("/metrics").body.decode()))
+        labels = {family.name: set(family.samples[0].labels) for family in families if family.samples}
+        return {(family.name, family.type) for family in families}, labels
+
+    (old, old_labels), (new, new_labels) = map(metrics, pair)
+    assert ("p2pimg_received_bytes", "counter") in old
+    assert old - new == set()
+    for name in old_labels.keys() & new_labels.keys():
+        assert old_labels[name] <= new_labels[name], name
+
+
+async def known_calls(daemon):
+    """Each call is sent with an empty body, which a daemon that knows the call refuses as Invalid."""
+    names = list(GOLDEN["calls"])
+    tls = Keys(daemon.key_file.read_text().strip()).client
+    url = f"https://{daemon.peer_address}{wire.LINK_PATH}"
+    answers = {}
+    async with (
+        asyncio.timeout(60),
+        aiohttp.ClientSession() as session,
+        session.ws_connect(url, ssl=tls) as link,
+    ):
+        await link.send_bytes(wire.encode(wire.Hello("127.0.0.1:1", "boot", "0", time.time())))
+        await link.receive_bytes()
+        await link.send_bytes(wire.encode([[number, name, None] for number, name in enumerate(names, 1)]))
+        while len(answers) < len(names):
+            frames = msgspec.msgpack.decode(await link.receive_bytes())
+            answers |= {names[number - 1]: outcome for number, outcome, *_ in frames if number}
+    return {name for name, outcome in answers.items() if outcome != "Unsupported"}
+
+
+async def test_peer_calls_are_still_answered(pair):
+    old, new = [await known_calls(daemon) for daemon in pair]
+    assert {"State", "Join", "Spread"} <= old
+    assert old - new == set()
