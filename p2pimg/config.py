@@ -13,7 +13,7 @@ from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Invalid, quote
 from p2pimg.oci.manifest import Platform
 from p2pimg.oci.quantity import Space, parse_seconds, parse_size
-from p2pimg.oci.reference import Reference
+from p2pimg.oci.reference import Reference, parse_registry
 
 _MAX_FILE = 1 << 20
 
@@ -147,6 +147,14 @@ class Settings:
     )
     log_format: str = o.option("FORMAT", "json or text", o.one_of("json", "text"), "json")
 
+    pod_listen: Address | None = o.option(
+        "HOST:PORT", "a pull API for ordinary pods, which serves each with its own login only", Address.parse
+    )
+    bypass: bool = o.switch("refuse every pull at once, so that clients go to their registries")
+    bypass_registry: tuple[str, ...] = o.repeated(
+        "NAME", "the same, for these registries only", o.each(parse_registry)
+    )
+
     @property
     def folder(self) -> Path:
         if self.data_dir:
@@ -171,6 +179,19 @@ OPTIONS: dict[str, o.Option] = {
     field.name: field.metadata["option"] for field in dataclasses.fields(Settings)
 }
 
+# The options that a running daemon takes from its config file when that changes.
+LIVE = frozenset(
+    {
+        *("label", "keep_warm", "keep_warm_unpack", "bypass", "bypass_registry", "log_level", "prefetch"),
+        *("upload_limit", "download_limit", "cache_size", "min_free", "max_wait"),
+        *("origin_connections", "origin_node_connections", "origin_rate", "origin_bandwidth"),
+        *("tag_ttl", "auth_ttl", "auth_grace"),
+        *("upstream", "allow_registry", "allow_local_upstreams", "open_repository"),
+    }
+)
+
+Texts = dict[str, tuple[str, list[str]]]  # by option: where it was set, and its values as flags spell them
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -183,17 +204,39 @@ def load(
 
     Commands other than `serve` don't `check` that the options fit together.
     """
-    flags = dict(flags or {})
-    path = flags.pop("config", [environ.get("P2PIMG_CONFIG", "")])[-1]
-    given: dict[str, tuple[str, list[str]]] = _read_file(o.parse_path(path)) if path else {}
+    return combine(read_files(flags or {}, environ), flags or {}, environ, check)
+
+
+def files(flags: Mapping[str, list[str]], environ: Mapping[str, str] = os.environ) -> list[Path]:
+    """The config files. A later one overrides an earlier one, option by option."""
+    paths = flags.get("base_config", [""])[-1], flags.get("config", [environ.get("P2PIMG_CONFIG", "")])[-1]
+    return [o.parse_path(path) for path in paths if path]
+
+
+def read_files(flags: Mapping[str, list[str]], environ: Mapping[str, str] = os.environ) -> Texts:
+    return {name: texts for path in files(flags, environ) for name, texts in _read_file(path).items()}
+
+
+def overrides(flags: Mapping[str, list[str]], environ: Mapping[str, str] = os.environ) -> Texts:
+    """What the command line and the environment set."""
+    given: Texts = {}
     for name in OPTIONS:
         variable = f"P2PIMG_{name.upper()}"
         if name in flags:
             given[name] = flag(name), flags[name]
         elif environ.get(variable, "").strip():
             given[name] = variable, [environ[variable]]
+    return given
+
+
+def combine(
+    in_files: Texts,
+    flags: Mapping[str, list[str]],
+    environ: Mapping[str, str] = os.environ,
+    check: bool = True,
+) -> Settings:
     values = {}
-    for name, (origin, texts) in given.items():
+    for name, (origin, texts) in (in_files | overrides(flags, environ)).items():
         spec = OPTIONS[name]
         try:
             if spec.many:
@@ -247,7 +290,7 @@ def read_key(path: Path) -> str:
     return key
 
 
-def _read_file(path: Path) -> dict[str, tuple[str, list[str]]]:
+def _read_file(path: Path) -> Texts:
     text = read_text(path, "the config file")
     try:
         table = tomllib.loads(text)

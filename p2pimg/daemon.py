@@ -8,7 +8,7 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -37,12 +37,13 @@ from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Invalid
 from p2pimg.oci.manifest import Platform
 from p2pimg.pull.puller import Puller
+from p2pimg.reloading import Reloader, bypass_findings
 from p2pimg.runtime.containerd.config import discards_layers
 from p2pimg.runtime.kubernetes.taint import lift_taint
 from p2pimg.store import folder
 from p2pimg.store.cache import Cache
 from p2pimg.store.content import ContentStore
-from p2pimg.wiring import limits_of, make_parts, make_unpacker, read_keys
+from p2pimg.wiring import limits_of, make_parts, make_unpacker, read_keys, update_parts
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ _KEY_POLL = 2.0
 _YOUNG_OBJECTS = 10_000
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, flags: Mapping[str, list[str]] | None = None) -> None:
+    """With the `flags` that the settings were loaded from, it follows changes of the config file."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
@@ -61,17 +63,17 @@ def run(settings: Settings) -> None:
     gc.freeze()  # the imported modules would be searched for garbage again and again
     gc.set_threshold(_YOUNG_OBJECTS)
     with logging_to_stderr(settings.log_level, settings.log_format), folder.claim(settings.folder):
-        uvloop.run(_serve(settings, keys or [folder.node_secret(settings.folder)]))
+        uvloop.run(_serve(settings, keys or [folder.node_secret(settings.folder)], flags))
 
 
-async def _serve(settings: Settings, keys: list[str]) -> None:
+async def _serve(settings: Settings, keys: list[str], flags: Mapping[str, list[str]] | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS, "disk"))
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(signal_number, stop.set)
     cache = Cache(settings.folder, settings.cache_size, settings.min_free)
     await asyncio.to_thread(cache.load)
-    await Daemon(settings, cache, keys, await asyncio.to_thread(Keys, keys[0], keys[1:])).run(stop)
+    await Daemon(settings, cache, keys, await asyncio.to_thread(Keys, keys[0], keys[1:])).run(stop, flags)
 
 
 class Daemon:
@@ -83,12 +85,13 @@ class Daemon:
         root = settings.containerd_root
         discards = bool(root) and discards_layers(settings.containerd_config)
         self.content = ContentStore(cache, root, discards=discards) if root else None
-        self.coordinator = Coordinator(coordinators, lambda registry: limits_of(settings, registry))
+        self.coordinator = Coordinator(coordinators, lambda registry: limits_of(self.settings, registry))
         name, platform = settings.node_name or socket.gethostname(), settings.platform or Platform.local()
         node = Node(network.address, name, settings.zone, str(platform), __version__, dict(settings.label))
         self.puller = Puller(self.parts, node, self.content)
         self.health = Health(lambda: swarm.silent_polls if swarm else 0)
         self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
+        self.mirrors.append(Mirror(self.puller, trusted=False, takes_logins=True))
         self.operations = Operations(
             self.puller,
             self.coordinator.budgets,
@@ -102,10 +105,23 @@ class Daemon:
         self.uploads = ImportUploads(self.puller, admin, self.imports)
         paths = settings.hosts_dir, settings.containerd_config, settings.containerd_socket
         hosts, config_file, runtime = (str(path.absolute()) for path in paths)
-        Checkup(self.parts, admin, fanout, Whereabouts(hosts, config_file, runtime, bool(self.content)))
+        whereabouts = Whereabouts(hosts, config_file, runtime, bool(self.content))
+        Checkup(self.parts, admin, fanout, whereabouts, self.operations.conditions)
         self._services: list[asyncio.Task[None]] = []
+        self._apply(settings)
 
-    async def run(self, stop: asyncio.Event) -> None:
+    def _apply(self, settings: Settings) -> None:
+        """Puts the options of `config.LIVE` into force."""
+        update_parts(self.parts, settings)
+        self.settings, self.puller.node.labels = settings, dict(settings.label)
+        self.coordinator.budgets.refresh_limits()
+        logging.getLogger("p2pimg").setLevel(settings.log_level.upper())
+        for mirror in self.mirrors:
+            mirror.bypass_all, mirror.bypassed = settings.bypass, settings.bypass_registry
+        self.operations.conditions.report("bypass", bypass_findings(settings))
+        self.operations.keep_warm.configure(settings.keep_warm, settings.keep_warm_unpack)
+
+    async def run(self, stop: asyncio.Event, flags: Mapping[str, list[str]] | None = None) -> None:
         settings, parts = self.settings, self.parts
         async with AsyncExitStack() as stack:
             stack.push_async_callback(parts.cache.records.save)
@@ -135,6 +151,10 @@ class Daemon:
             self._start(parts.cache.records.run())
             self._start(keep_trimmed())
             self._start(self._follow_keys())
+            if flags is not None:
+                reloader = Reloader(flags, settings, self._apply, self.operations.conditions)
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.hang_up)
+                self._start(reloader.run())
             self._start(self.imports.run())
             parts.tasks.spawn(self.uploads.recover())
             parts.tasks.spawn(self._become_ready())
@@ -148,7 +168,7 @@ class Daemon:
         log.info("stopped")
 
     def _doors(self) -> list[tuple[str, Address, web.Application]]:
-        settings, metrics = self.settings, Metrics(self.puller, self.coordinator)
+        settings, metrics = self.settings, Metrics(self.puller, self.coordinator, self.operations.conditions)
         plans: list[tuple[str, Address | None, list[Callable[[web.Application], None]]]] = [
             (
                 "--listen",
@@ -156,6 +176,7 @@ class Daemon:
                 [part.add_routes for part in (self.mirrors[0], self.health, metrics, self.operations)],
             ),
             ("--public-listen", settings.public_listen, [self.mirrors[1].add_routes]),
+            ("--pod-listen", settings.pod_listen, [self.mirrors[2].add_routes]),
             ("--metrics-listen", settings.metrics_listen, [self.health.add_routes, metrics.add_routes]),
         ]
         doors = []

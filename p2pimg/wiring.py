@@ -47,17 +47,8 @@ def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
         upload_limit=settings.upload_limit,
         download_limit=settings.download_limit,
     )
-    policy = Policy(
-        settings.zone,
-        settings.tag_ttl,
-        settings.auth_ttl,
-        settings.auth_grace,
-        settings.max_wait,
-        settings.open_repository,
-        settings.prefetch,
-    )
     return Parts(
-        policy,
+        _policy_of(settings),
         cache,
         network,
         coordinators,
@@ -69,6 +60,26 @@ def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
         traffic,
         tasks,
     )
+
+
+def _policy_of(settings: Settings) -> Policy:
+    return Policy(
+        settings.zone,
+        settings.tag_ttl,
+        settings.auth_ttl,
+        settings.auth_grace,
+        settings.max_wait,
+        settings.open_repository,
+        settings.prefetch,
+    )
+
+
+def update_parts(parts: Parts, settings: Settings) -> None:
+    """Changes the parts in place, since all who use them hold these very objects."""
+    parts.rules.update(settings.upstream, settings.allow_registry, settings.allow_local_upstreams)
+    vars(parts.policy).update(vars(_policy_of(settings)))  # it is frozen for everyone else
+    parts.traffic.up.rate, parts.traffic.down.rate = settings.upload_limit, settings.download_limit
+    parts.cache.resize(settings.cache_size, settings.min_free)
 
 
 def limits_of(s: Settings, registry: str) -> Limits:

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from p2pimg import __version__
+from p2pimg.admin.conditions import Conditions
 from p2pimg.cluster.service import Coordinator
 from p2pimg.pull.puller import Puller
 
@@ -22,7 +23,10 @@ def _family(name: str, help: str, labels: str, values: Mapping[Any, float] | flo
 
 
 class Metrics:
-    def __init__(self, puller: Puller, coordinator: Coordinator) -> None:
+    def __init__(
+        self, puller: Puller, coordinator: Coordinator, conditions: Conditions | None = None
+    ) -> None:
+        self._conditions = conditions or Conditions()
         self._puller, self._coordinator = puller, coordinator
         self._own, self._process = CollectorRegistry(), CollectorRegistry()
         self._own.register(self)
@@ -116,5 +120,6 @@ class Metrics:
                 sum(b.finished for b in cache.blobs.values()),
             ),
             ("cache_evictions_total", "Blobs evicted", "", cache.evictions),
+            *self._conditions.gauges(),
         ]
         return (_family(*row) for row in rows)

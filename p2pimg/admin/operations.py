@@ -10,6 +10,7 @@ from p2pimg.admin import messages
 from p2pimg.admin.api import Admin
 from p2pimg.admin.cache.housekeeping import Housekeeping
 from p2pimg.admin.cache.inventory import Inventory
+from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.fanout import Fanout
 from p2pimg.admin.preheat.keep_warm import KeepWarm
 from p2pimg.admin.preheat.preheater import Preheater
@@ -38,7 +39,8 @@ class Operations:
         self.fanout = fanout = Fanout(parts.coordinators, puller.node)
         warmer, housekeeping = Warmer(puller, unpacker), Housekeeping(puller.knowledge, fanout)
         self._inventory = Inventory(puller)
-        self._keep_warm = KeepWarm(puller, warmer, keep_warm, keep_warm_unpack)
+        self.conditions = Conditions()
+        self.keep_warm = KeepWarm(puller, warmer, keep_warm, keep_warm_unpack)
         self._observer = Observer(puller, budgets)
         self._overview = Overview(admin, fanout, self._observer, parts.tasks)
         admin.add_stream(messages.Preheat, Preheater(puller, fanout, warmer).preheat)
@@ -52,4 +54,4 @@ class Operations:
         self._overview.add_routes(app)
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_warm.run(), self._observer.run())
+        await asyncio.gather(self.keep_warm.run(), self._observer.run())

@@ -1,6 +1,7 @@
 """`p2pimg serve`. It uses argparse, not typer, to keep the daemon's heap small."""
 
 import argparse
+import signal
 from typing import NoReturn
 
 from p2pimg import config
@@ -32,7 +33,15 @@ def _parser(prog: str) -> _Parser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", action="append", metavar="FILE", help="a TOML file of these options")
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="a TOML file of these options, reread when it changes and on SIGHUP",
+    )
+    parser.add_argument(
+        "--base-config", action="append", metavar="FILE", help="a second such file, which --config overrides"
+    )
     for name, spec in config.OPTIONS.items():
         text = (spec.help + (f" (default: {spec.default})" if spec.default else "")).replace("%", "%%")
         if spec.metavar:
@@ -45,7 +54,9 @@ def _parser(prog: str) -> _Parser:
 
 
 def app(args: list[str], prog_name: str) -> None:
-    settings = config.load(vars(_parser(prog_name).parse_args(args)))
+    flags = vars(_parser(prog_name).parse_args(args))
+    settings = config.load(flags)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon is far enough to reload its settings
     from p2pimg import daemon  # after parsing, so that help and mistakes answer at once
 
-    daemon.run(settings)
+    daemon.run(settings, flags)

@@ -77,6 +77,11 @@ class Budgets:
             name: desk.budget.standing(now) for name, desk in self._desks.items() if not self._owner(name)
         }
 
+    def refresh_limits(self) -> None:
+        """Asks `limits` again, after the settings have changed."""
+        for registry, desk in self._desks.items():
+            desk.budget.limits = self._limits(registry)
+
     async def run(self) -> None:
         while True:
             await self._active.wait()

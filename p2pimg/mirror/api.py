@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Container
 from urllib.parse import urlencode
 
 from aiohttp import web
@@ -30,16 +31,22 @@ def _error(status: int, code: str, message: str, headers: dict[str, str] | None 
 
 
 class Mirror:
-    def __init__(self, puller: Puller, *, trusted: bool = True) -> None:
-        """A mirror that is not `trusted` serves strangers: it takes no logins, and lends none."""
+    def __init__(self, puller: Puller, *, trusted: bool = True, takes_logins: bool = False) -> None:
+        """A mirror that is not `trusted` never lends the node's logins, open repositories or imports.
+
+        It serves its clients as anonymous, unless it `takes_logins`: then each gets what its login allows.
+        """
         self.open_requests = 0
+        self.bypass_all = False
+        self.bypassed: Container[str] = ()  # registries whose pulls are refused, so that clients fall back
+        self._takes_logins = trusted or takes_logins
         self._puller, self._trusted = puller, trusted
         self._blobs = BlobResponder(puller)
         self._realm = Realm(lambda: puller.parts.network.keys.accepted_secrets("mirror tokens"))
 
     def add_routes(self, app: web.Application) -> None:
         app.router.add_route("*", "/v2{rest:(/(?s:.*))?}", self._handle)
-        if self._trusted:
+        if self._takes_logins:
             app.router.add_get(tokens.PATH, self._token)
             app.router.add_post(tokens.PATH, self._token)
         app.on_response_prepare.append(self._on_headers)
@@ -82,19 +89,24 @@ class Mirror:
         if self.open_requests > MAX_OPEN_REQUESTS:
             return _error(503, "UNAVAILABLE", f"more than {MAX_OPEN_REQUESTS} requests are open")
         if request.path in ("/v2", "/v2/"):
-            if self._trusted and not request.headers.get("Authorization"):
+            if self._takes_logins and not request.headers.get("Authorization"):
                 return _challenge(request, tokens.SERVICE, "fetch a token first")
             return web.json_response({})
         if not match or (match["kind"] == "tags" and match["target"] != "list"):
             return _error(404, "UNSUPPORTED", f"{quote(request.path)} is not a route of the pull API")
         repository = Repository.parse(match["name"], request.query.get("ns"))
+        if self.bypass_all or repository.registry in self.bypassed:
+            return _error(503, "UNAVAILABLE", f"this mirror is bypassed: pull from {repository.registry}")
         kind = match["kind"]
         target = parse_target(match["target"]) if kind in ("manifests", "tags") else Digest(match["target"])
         try:
-            login = self._realm.login_of(request, repository.registry) if self._trusted else ANONYMOUS
+            login = self._realm.login_of(request, repository.registry) if self._takes_logins else ANONYMOUS
             if login is None and kind == "manifests":  # every pull starts here, so the rest need not insist
                 raise Unidentified("fetch a token first")
-            access = await self._puller.access(repository, login or ANONYMOUS, trusted=self._trusted)
+            if self._trusted:
+                access = await self._puller.access(repository, login or ANONYMOUS)
+            else:
+                access = Access.for_pod(repository, login or ANONYMOUS)
             try:
                 return await self._serve(request, access, kind, target)
             except Denied as error:

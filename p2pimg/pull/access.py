@@ -38,6 +38,12 @@ class Access:
     logins: tuple[Login, ...]  # to try in order
     trusted: bool = True  # False: not a client of this node, so the node's own privileges don't apply
     node_login: Login = ANONYMOUS  # the one of `logins` that came from --docker-config
+    max_tag_age: float | None = None  # instead of --tag-ttl; an older answer is not used even in an outage
+
+    @classmethod
+    def for_pod(cls, repository: Repository, login: Login) -> "Access":
+        """For a client that has only its own login, and none of the node's privileges."""
+        return cls(repository, tuple(dict.fromkeys((login, ANONYMOUS))), trusted=False)
 
 
 class _Item(msgspec.Struct, array_like=True):
@@ -187,10 +193,19 @@ class Gate:
                     return True
             return hurried
 
-        max_age = self._policy.tag_ttl if key.startswith("tag/") else math.inf
+        max_age, stale_will_do = self._policy.tag_ttl if key.startswith("tag/") else math.inf, True
+        if key.startswith("tag/") and access.max_tag_age is not None:
+            max_age, stale_will_do = access.max_tag_age, False
         item = await self._knowledge.need(
             Question(
-                key, repository, max_age, check_item, asker, lambda _: True, is_hurried, also=(granted, *also)
+                key,
+                repository,
+                max_age,
+                check_item,
+                asker,
+                lambda _: stale_will_do,
+                is_hurried,
+                also=(granted, *also),
             )
         )
         if item.lasting and access.trusted:

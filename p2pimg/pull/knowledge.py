@@ -74,7 +74,10 @@ class Knowledge:
         self._outages: dict[Repository, float] = {}
         self._compared: dict[str, float] = {}
         self._flights: dict[str, _Flight] = {}
-        self._refusal_ttl = min(REFUSAL_TTL, parts.policy.tag_ttl, parts.policy.auth_ttl)
+
+    @property
+    def _refusal_ttl(self) -> float:
+        return min(REFUSAL_TTL, self._parts.policy.tag_ttl, self._parts.policy.auth_ttl)
 
     def get(self, key: str) -> Fact | None:
         """This node's own copy, however old."""
@@ -121,7 +124,7 @@ class Knowledge:
         if fact and fact.is_fresh(question.max_age):
             return fact
         refusal, until = self._refusals.get(question.refusal_key, (None, 0))
-        if refusal and time.monotonic() < until:
+        if refusal and time.monotonic() < until - max(0, self._refusal_ttl - question.max_age):
             raise _refusal_error(refusal)
         flight = self._flight(question)
         flight.clients += 1
@@ -170,7 +173,7 @@ class Knowledge:
         self._outages[repository] = now + _OUTAGE_MEMORY
 
     def _flight(self, question: Question) -> _Flight:
-        key = question.refusal_key
+        key = f"{question.refusal_key} {question.max_age}"  # a laxer asker's answer may be too old
         if key not in self._flights:
             if len(self._flights) >= _MAX_FLIGHTS:
                 raise Unavailable(f"more than {_MAX_FLIGHTS} different things are being looked up")
@@ -245,7 +248,9 @@ class Knowledge:
         self, question: Question, *, stand: bool, has_stale: bool = False, wait: bool = False
     ) -> Lookup:
         key, max_age = question.key, question.max_age
-        return Lookup(key, max_age, question.refusal_key, self._refusal_ttl, stand, has_stale, wait)
+        return Lookup(
+            key, max_age, question.refusal_key, min(self._refusal_ttl, max_age), stand, has_stale, wait
+        )
 
     async def _check(self, question: Question) -> Fact:
         key = question.key

@@ -46,7 +46,7 @@ class Cache:
         self.standing_by: Callable[[Blob], bool] = lambda blob: False
         self.on_remove: Callable[[Blob], None] = lambda blob: None
         self.on_damage: Callable[[], None] = lambda: None
-        self._limits = limit, floor
+        self._limits, self._disk_size = (limit, floor), 0
         self._pins = self.records.table("pins")
         self._pinned: set[str] | None = None
         self._evictor = Evictor(self)
@@ -56,12 +56,17 @@ class Cache:
     def load(self) -> None:
         """Blocks."""
         self.records.load()
-        self.limit, self.floor = (space.of(shutil.disk_usage(self.root).total) for space in self._limits)
+        self._disk_size = shutil.disk_usage(self.root).total
+        self.resize(*self._limits)
         blobs, lost = inventory.take_stock(self.root)
         self.capacity, self.damaged_at_start = self.limit, lost + self.records.damaged
         for blob in blobs:
             self.blobs[blob.digest] = blob
             self.ledger.add(blob)
+
+    def resize(self, limit: Space, floor: Space) -> None:
+        """What no longer fits is evicted within a few seconds."""
+        self.limit, self.floor = limit.of(self._disk_size), floor.of(self._disk_size)
 
     def finished(self, digest: Digest) -> Blob | None:
         blob = self.blobs.get(digest)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -93,6 +93,10 @@ class UpstreamRules:
     def __post_init__(self) -> None:
         named = {name: [Endpoint.parse(name, url) for url in urls] for name, urls in self.urls.items()}
         object.__setattr__(self, "_named", named)
+
+    def update(self, urls: Mapping[str, Sequence[str]], allow: Sequence[str], allow_local: bool) -> None:
+        """Takes changed settings, in place. Raises Invalid for a bad URL, and then changes nothing."""
+        vars(self).update(vars(replace(self, urls=urls, allow=allow, allow_local=allow_local)))
 
     def check(self, registry: str) -> None:
         """Raise Forbidden unless this node may use `registry`. Names are checked again once resolved."""

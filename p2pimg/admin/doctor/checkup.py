@@ -3,6 +3,7 @@
 import asyncio
 
 from p2pimg.admin.api import Admin
+from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.doctor import peer_checks, upstream_checks
 from p2pimg.admin.doctor.messages import Examination, Examine, Whereabouts
 from p2pimg.admin.fanout import Fanout
@@ -13,7 +14,15 @@ from p2pimg.runtime.findings import Finding
 
 
 class Checkup:
-    def __init__(self, parts: Parts, admin: Admin, fanout: Fanout, whereabouts: Whereabouts) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        admin: Admin,
+        fanout: Fanout,
+        whereabouts: Whereabouts,
+        conditions: Conditions | None = None,
+    ) -> None:
+        self._conditions = conditions or Conditions()
         self._parts, self._fanout, self._whereabouts = parts, fanout, whereabouts
         peer_checks.answer_checks(parts.network)
         admin.add(Examine, self._examine)
@@ -30,7 +39,7 @@ class Checkup:
         descriptors = await asyncio.to_thread(machine_checks.check_descriptors, nodes)
         sizes = cache.limit, cache.floor, cache.used, pinned
         disk = await asyncio.to_thread(machine_checks.check_disk, cache.root, *sizes)
-        findings = [*peers, descriptors, disk, *upstreams]
+        findings = [*peers, descriptors, disk, *upstreams, *self._conditions.findings()]
         return Examination(findings, self._whereabouts, nodes, parts.network.address.startswith("["))
 
     async def _peers(self) -> tuple[int, list[Finding]]:

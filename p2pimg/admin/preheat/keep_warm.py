@@ -35,19 +35,29 @@ class KeepWarm:
         wishes: Sequence[tuple[Reference, Mapping[str, str]]],
         unpack: bool,
     ) -> None:
-        self._puller, self._warmer, self._unpack = puller, warmer, unpack
-        mine = (image for image, labels in wishes if matches(puller.node, Selection(dict(labels))))
-        self._images = list(dict.fromkeys(mine))
+        self._puller, self._warmer = puller, warmer
+        self._followers: list[asyncio.Task[None]] | None = None
+        self.configure(wishes, unpack)
+
+    def configure(self, wishes: Sequence[tuple[Reference, Mapping[str, str]]], unpack: bool) -> None:
+        mine = (image for image, labels in wishes if matches(self._puller.node, Selection(dict(labels))))
+        self._images, self._unpack = list(dict.fromkeys(mine)), unpack
+        if self._followers is not None:
+            self._restart()
 
     async def run(self) -> None:
+        await self._puller.parts.coordinators.settled.wait()
+        self._restart()
+
+    def _restart(self) -> None:
         parts = self._puller.parts
+        for follower in self._followers or ():
+            follower.cancel()
         wanted = {f"{PIN}:{image}" for image in self._images}
         for name in parts.cache.pins():
             if name.startswith(f"{PIN}:") and name not in wanted:
                 parts.cache.unpin(name)
-        await parts.coordinators.settled.wait()
-        for image in self._images:
-            parts.tasks.spawn(self._follow(image))
+        self._followers = [parts.tasks.spawn(self._follow(image)) for image in self._images]
 
     async def _follow(self, image: Reference) -> None:
         interval = max(1, self._puller.parts.policy.tag_ttl)
