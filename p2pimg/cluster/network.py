@@ -1,77 +1,66 @@
-"""This node's links to other nodes, and theirs to it."""
+"""This node's links to other nodes, and which of those nodes are down.
+
+1. A refused connection is proof of death, and counts at once. A link in use that closes is dialled again
+   straight away, to get that proof.
+2. Silence is only evidence. It counts once it is long against the peer's recent round trips and this node's
+   own lag (see `_timing`). The connection is kept meanwhile, so a peer that was only slow costs no handshake.
+3. A peer that comes back from silence is on probation for a while: it is up, but not `is_steady`.
+4. Only links that something waits on are pinged often. While there is none, the node seldom wakes.
+"""
 
 import asyncio
+import errno
 import inspect
 import logging
-import os
-import secrets
-import ssl
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Container
-from contextlib import asynccontextmanager
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import aiohttp
-from aiohttp import web
 
-from p2pimg import __version__
-from p2pimg.cluster import wire
+from p2pimg.cluster._endpoint import UNPLACED, Endpoint, _explain, is_loopback
+from p2pimg.cluster._timing import Peak, Probation, allowance
 from p2pimg.cluster.keys import Keys
-from p2pimg.cluster.link import REST, TICK, Answerer, Handlers, Link, Socket
+from p2pimg.cluster.link import REST, SILENCE, TICK, Link
 from p2pimg.cluster.wire import Call, Hello, Unreachable
 from p2pimg.oci.address import Address
 from p2pimg.oci.beat import until_beat
-from p2pimg.oci.errors import Error, NotFound, Unavailable
+from p2pimg.oci.errors import Error
+
+__all__ = ["UNPLACED", "Network", "is_loopback"]
 
 log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
-UNPLACED = "self"  # this node's address until a connection shows what others see
-_DIAL_DEADLINE = 8
-_DIAL_PATIENCE = 4  # ticks after which a peer that is still being dialled is passed over
-_IDLE_TICKS = 120
+_IDLE_TICKS = 120  # after which a link is closed
+_SILENT_TICKS = 240  # after which even a link whose other host answers is closed
+_DOZE = 4.0  # seconds between ticks while all links are at rest
 _DOWN_FOR = 5.0
+_REDIAL_AFTER = 1.0
 _MAX_LINKS = 4096
-_MAX_CALLERS = 20_000
+_SILENT, _NO_ANSWER = "it fell silent", "it does not answer"
 
 
-class Network:
+class Network(Endpoint):
     def __init__(self, keys: Keys, port: int, address: Address | None) -> None:
-        self.keys = keys
-        self.address = str(address) if address else UNPLACED
-        self.boot = secrets.token_hex(8)
-        self.handlers = Handlers()
-        self.app = web.Application(client_max_size=1024)
-        self.app.router.add_get(wire.LINK_PATH, self._accept)
+        super().__init__(keys, port, address)
         self.links: dict[str, Link] = {}
         self.down: dict[str, tuple[float, str]] = {}  # address: when, and why
-        self.own = {self.address, UNPLACED}  # every address that leads here
-        self.listed: Container[
-            str
-        ] = ()  # addresses that are dialled again, and so stay down until they answer
+        self.listed: Container[str] = ()  # these are dialled again, and so stay down until they answer
         self.keep: Container[str] = ()  # those whose links stay open
-        self.on_change: list[Callable[[], None]] = []
-        self._port, self._given = port, address is not None
-        self._dialling: dict[str, int] = {}
+        self.silences = 0  # how often a peer has been counted as down for its silence
+        self._dialling: dict[str, int] = {}  # address: ticks so far
         self._tasks: dict[Link, asyncio.Task[None]] = {}
-        self._callers: set[asyncio.Task[Any]] = set()
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=5),
-            timeout=aiohttp.ClientTimeout(total=None),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            read_bufsize=1 << 19,
-        )
-
-    def server_context(self) -> ssl.SSLContext:
-        """Follows `rekey`, so that a rotation needs no restart."""
-
-        def use_current(connection: Any, name: str | None, context: object) -> None:
-            connection.context = self.keys.server
-
-        self.keys.server.sni_callback = use_current
-        return self.keys.server
+        self._lag, self._handshake = Peak(), Peak()
+        self._due = math.inf  # when the next tick should come
+        self._dead: set[str] = set()
+        self._probation: dict[str, Probation] = {}
+        self._unsteady: set[str] = set()
+        self._redialled: set[Link] = set()  # dialled only because the link before them closed
+        self._in_use = asyncio.Event()
 
     def rekey(self, keys: Keys) -> None:
         withdrawn = self.keys.trusted - keys.trusted
@@ -81,16 +70,48 @@ class Network:
                 task.cancel()
 
     def is_down(self, address: str) -> bool:
+        """It is dead, or has been silent for too long. `on_change` tells of changes, and of new links."""
         return address in self.down
+
+    def is_dead(self, address: str) -> bool:
+        """Its host has refused a connection, so no daemon is running there."""
+        return address in self._dead
+
+    def is_steady(self, address: str) -> bool:
+        """It is not down, and has not lately come back from silence."""
+        return address not in self.down and address not in self._unsteady
+
+    def watch(self, address: str) -> None:
+        """Says that this node is waiting on the peer. Call it twice a second for as long as that lasts."""
+        if address in self.own:
+            return
+        since, _ = self.down.get(address, (0, ""))
+        if address in self.links or time.monotonic() - since >= _REDIAL_AFTER:
+            self.dial(address).watch()
+
+    def lag(self) -> float:
+        """Seconds that this node's event loop has lately run late."""
+        now = time.monotonic()  # messages that came during a stall are handled before the tick that is due
+        return max(self._lag.at(now), now - self._due)
+
+    def round_trip(self, address: str) -> float:
+        """A recent high estimate of how long a call takes, with all queues on its way. 0 if unknown."""
+        link = self.links.get(address)
+        return link.round_trip.at(time.monotonic()) if link else 0
+
+    def distance(self, address: str) -> float:
+        """The shortest round trip that the path has had. 0 if unknown."""
+        link = self.links.get(address)
+        return link.distance() if link else 0
 
     def boot_of(self, address: str) -> str | None:
         if address in self.own:
             return self.boot
         link = self.links.get(address)
-        return link.hello.boot if link and link.hello and not link.failure else None
+        return link.hello.boot if link and link.hello and not (link.failure or address in self.down) else None
 
     async def ask(self, address: str, call: Call[R], timeout: float = 10) -> R:
-        """Raises Unreachable within about 4 s if the peer is dead or frozen, whatever the timeout."""
+        """Raises Unreachable as soon as the peer counts as down, whatever the timeout."""
         try:
             async with asyncio.timeout(timeout):
                 if address in self.down:
@@ -114,21 +135,6 @@ class Network:
         elif address not in self.down:
             self.dial(address).tell(call, can_wait=can_wait)
 
-    @asynccontextmanager
-    async def get(self, address: str, path: str, silence: float = 5) -> AsyncIterator[aiohttp.StreamReader]:
-        """Bulk bytes, on a connection of their own so that calls don't queue behind them."""
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=4, connect=_DIAL_DEADLINE, sock_read=silence)
-        try:
-            async with self._session.get(
-                f"https://{address}{path}", ssl=self.keys.client, timeout=timeout, allow_redirects=False
-            ) as response:
-                if response.status != 200:
-                    kind = NotFound if response.status == 404 else Unavailable
-                    raise kind(f"peer {address} answered {response.status} for {path}")
-                yield response.content
-        except (aiohttp.ClientError, TimeoutError, ssl.SSLError) as error:
-            raise Unreachable(f"peer {address}: {_explain(error)}") from None
-
     def dial(self, address: str) -> Link:
         link = self.links.get(address)
         if link is None or link.failure:
@@ -137,7 +143,9 @@ class Network:
                 link.fail("this node has too many links")
                 return link
             self.links[address] = link
+            link.on_use, link.on_life = self._in_use.set, lambda ticks: self._on_life(address, ticks)
             self._dialling[address] = 0
+            self._in_use.set()
             self._tasks[link] = asyncio.create_task(self._run_link(link))
             self._tasks[link].add_done_callback(lambda _: self._ended(link))
         return link
@@ -145,11 +153,15 @@ class Network:
     def is_dialling(self, address: str) -> bool:
         return address in self._dialling
 
+    def pass_over(self, address: str, reason: str) -> None:
+        """It counts as down until it is dialled."""
+        if address not in self.links:
+            self._mark_down(address, reason)
+
     async def run(self) -> None:
         try:
             while True:
-                await asyncio.sleep(until_beat(TICK))
-                self._tick()
+                self._tick(await self._next_tick())
         finally:
             tasks = [*self._tasks.values(), *self._callers]
             for task in tasks:
@@ -157,138 +169,145 @@ class Network:
             await asyncio.gather(*tasks, return_exceptions=True)
             await self._session.close()
 
-    def _tick(self) -> None:
-        if any(link.overdue for link in self.links.values()):
-            # Nodes often fail together. Finding out now spares a pull a wait for each in turn.
-            for address, link in self.links.items():
-                if address in self.keep:
-                    link.doubt()
-        rest = min(max(REST, len(self.links)), _IDLE_TICKS)  # about two idle pings a second in all
+    async def _next_tick(self) -> int:
+        """Waits for it, and notes how late it comes. Gives the number of ticks that it stands for."""
+        self._in_use.clear()
+        began = time.monotonic()
+        if not self._dialling and all(link.at_rest for link in self.links.values()):
+            due = self._due = began + until_beat(_DOZE)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(due - began):
+                    await self._in_use.wait()
+            dozed = max(round((min(time.monotonic(), due) - began) / TICK), 1)
+            self._note_lag()
+            if not self._in_use.is_set():
+                return dozed
+            for link in self.links.values():
+                if link.at_rest:
+                    link.tick(self._rest(), ticks=dozed)
+        self._due = time.monotonic() + (wait := until_beat(TICK))
+        await asyncio.sleep(wait)
+        self._note_lag()
+        return 1
+
+    def _note_lag(self) -> None:
+        now = time.monotonic()
+        self._lag.add(now, now - self._due)
+
+    def _rest(self) -> int:
+        return min(max(REST, len(self.links)), _IDLE_TICKS)  # about two idle pings a second in all
+
+    def _tick(self, ticks: int = 1) -> None:
+        now, lag, rest = time.monotonic(), self.lag(), self._rest()
+        # Nodes often fail together. Finding out now spares a pull a wait for each in turn.
+        failing = any(link.overdue for address, link in self.links.items() if address in self.keep)
         for address, link in list(self.links.items()):
+            if link.failure:
+                continue
             if address in self._dialling:
                 self._dialling[address] += 1
-                if self._dialling[address] == _DIAL_PATIENCE:
-                    self._mark_down(address, "it does not answer")
-                    link.fail("it does not answer")
-                    link.failure = None  # the dial goes on, and marks it up if it is only slow
-            elif not link.tick(rest):
-                self._mark_down(address, "it fell silent")
-                link.fail("it fell silent")
-                self._tasks[link].cancel()
-            elif link.idle > _IDLE_TICKS and address not in self.keep:
+                if self._dialling[address] >= SILENCE + allowance(self._handshake.at(now), lag) / TICK:
+                    self._count_silent(link, _NO_ANSWER)
+                continue
+            if address in self.keep and (failing or address in self._unsteady):
+                link.doubt()
+            # The estimate is taken as of when the silence began, since it fades while that lasts.
+            round_trip = link.round_trip.at(now - link.unanswered * TICK)
+            if not link.tick(rest, int(allowance(round_trip, lag) / TICK), ticks):
+                self._count_silent(link, _SILENT)
+            if link.unanswered > _SILENT_TICKS or (link.idle > _IDLE_TICKS and address not in self.keep):
                 link.fail("the link was idle")
                 self._tasks[link].cancel()
-        now = time.monotonic()
-        for address, (since, _) in list(self.down.items()):
-            if address not in self.listed and address not in self._dialling and now - since > _DOWN_FOR:
-                del self.down[address]
+        self._forget(now)
+
+    def _forget(self, now: float) -> None:
+        forgiven = [a for a in self._unsteady if now >= self._probation[a].until and not self._lapsing(a)]
+        self._unsteady.difference_update(forgiven)
+        for address in self._probation.keys() - self.links.keys() - self._unsteady:
+            del self._probation[address]
+        old = [address for address, (since, _) in self.down.items() if now - since > _DOWN_FOR]
+        forgotten = [address for address in old if address not in self.listed and address not in self.links]
+        for address in forgotten:
+            del self.down[address]
+            self._dead.discard(address)
+        if forgiven or forgotten:
+            self.changed()
+
+    def _lapsing(self, address: str) -> bool:
+        return address in self.links and self.links[address].unanswered > 1
+
+    def _count_silent(self, link: Link, reason: str) -> None:
+        if link.address not in self.down:
+            self.silences += 1
+            self._mark_down(link.address, reason)
+        link.abandon_calls(reason)
+
+    def _on_life(self, address: str, silent_ticks: int) -> None:
+        """Slow answers earn a peer more patience, but do not spare it probation."""
+        was = self.is_down(address), self.is_steady(address)
+        if self.down.pop(address, None):
+            log.info("a peer answers again", extra={"peer": address})
+        if silent_ticks > SILENCE + allowance(0, self.lag()) / TICK:
+            self._probation.setdefault(address, Probation()).begin(time.monotonic())
+            self._unsteady.add(address)
+        if was != (self.is_down(address), self.is_steady(address)):
+            self.changed()
 
     async def _run_link(self, link: Link) -> None:
+        address, began, opened = link.address, time.monotonic(), 0.0
+
         def up() -> None:
-            self._dialling.pop(link.address, None)
-            self.down.pop(link.address, None)
+            nonlocal opened
+            opened = time.monotonic()
+            link.round_trip.add(opened, (opened - began) / 4)  # TCP, TLS, the upgrade and the greeting
+            self._handshake.add(opened, (opened - began) / 4)
+            self._dialling.pop(address, None)
+            self.down.pop(address, None)
+            self._dead.discard(address)
             if link.hello and link.hello.boot == self.boot:
-                self.own.add(link.address)
+                self.own.add(address)
                 self._tasks[link].cancel()
             self.changed()
 
         try:
-            await link.run(lambda: self._connect(link.address), up)
+            await link.run(lambda: self._connect(address), up)
         except (aiohttp.ClientError, OSError, Error, TypeError, ValueError) as error:
-            self._mark_down(link.address, _explain(error))
+            self._mark_down(address, _explain(error), dead=getattr(error, "errno", 0) == errno.ECONNREFUSED)
             link.fail(_explain(error))
+            return
+        if time.monotonic() - opened < _REDIAL_AFTER and link in self._redialled:
+            self._mark_down(address, "it closes every connection")
+        elif link.idle < REST or address in self.keep:
+            self._redialled.add(self.dial(address))
 
     def _ended(self, link: Link) -> None:
         link.fail("the connection closed")
         del self._tasks[link]
+        self._redialled.discard(link)
         if self.links.get(link.address) is link:
             del self.links[link.address]
             self._dialling.pop(link.address, None)
 
-    async def _connect(self, address: str) -> tuple[Socket, Hello]:
-        Address.parse(address)
-        async with asyncio.timeout(_DIAL_DEADLINE):
-            socket = await self._session.ws_connect(
-                f"https://{address}{wire.LINK_PATH}", ssl=self.keys.client, max_msg_size=wire.MAX_MESSAGE
-            )
-            try:
-                return socket, await self._greet(socket)
-            except BaseException:
-                socket._response.close()  # the public close() would wait for a peer that may be frozen
-                raise
-
-    async def _greet(self, socket: Socket) -> Hello:
-        if not self._given and (local := socket.get_extra_info("sockname")):
-            self._place(str(Address.of(local[0], self._port)))
-        await socket.send_bytes(wire.encode(Hello(self.address, self.boot, __version__, time.time())))
-        return wire.decode(await socket.receive_bytes(), Hello)
-
-    def _place(self, seen: str) -> None:
-        """A host's own name often leads to loopback, which is of no use to others."""
-        if self.address == UNPLACED or (is_loopback(self.address) and not is_loopback(seen)):
-            self.address = seen
-            self.own.add(seen)
+    def _on_caller(self, peer: Hello) -> None:
+        link = self.links.get(peer.address)
+        if link and link.hello and link.hello.boot != peer.boot:  # its host has restarted without a word
+            link.fail("it has restarted")
+            self._tasks[link].cancel()
+        elif link and link.hello:
+            return
+        if self.down.pop(peer.address, None):
+            self._dead.discard(peer.address)
+            self.dial(peer.address)
             self.changed()
-
-    async def _accept(self, request: web.Request) -> web.StreamResponse:
-        if len(self._callers) >= _MAX_CALLERS:
-            raise web.HTTPServiceUnavailable(text="too many links")
-        socket = web.WebSocketResponse(
-            max_msg_size=wire.MAX_MESSAGE, compress=False, heartbeat=60, timeout=0.2
-        )
-        try:
-            await socket.prepare(request)
-        except ConnectionError:
-            return web.Response(status=400)  # the dialler has gone
-        task = asyncio.current_task()
-        assert task
-        self._callers.add(task)
-        try:
-            async with asyncio.timeout(_DIAL_DEADLINE):
-                hello = await self._greet(socket)
-            if hello.address in self.down:
-                del self.down[hello.address]
-                self.dial(hello.address)
-                self.changed()
-            await Answerer(self.handlers, hello.address, lambda: self._saw_life(hello)).run(socket)
-        except (OSError, Error, TypeError, aiohttp.ClientError) as error:
-            log.debug("a caller failed its greeting", extra={"error": _explain(error)})
-        finally:
-            self._callers.discard(task)
-        return socket
-
-    def pass_over(self, address: str, reason: str) -> None:
-        """It counts as down until it is dialled."""
-        if address not in self.links:
-            self._mark_down(address, reason)
 
     def _saw_life(self, peer: Hello) -> None:
         if link := self.links.get(peer.address):
             link.saw_life(peer.boot)
 
-    def _mark_down(self, address: str, reason: str) -> None:
-        was_up = address not in self.down
+    def _mark_down(self, address: str, reason: str, *, dead: bool = False) -> None:
+        news = address not in self.down or dead != (address in self._dead)
         self.down[address] = time.monotonic(), reason
-        if was_up:
+        (self._dead.add if dead else self._dead.discard)(address)
+        if news:
             log.info("a peer is down", extra={"peer": address, "reason": reason})
             self.changed()
-
-    def changed(self) -> None:
-        for callback in self.on_change:
-            callback()
-
-
-def is_loopback(address: str) -> bool:
-    return address.startswith(("127.", "[::1]:"))
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError | ssl.SSLCertVerificationError):
-        return "it has a different cluster key"
-    if isinstance(error, aiohttp.ServerDisconnectedError):
-        return "it closed the connection; it may not accept this cluster key"
-    if isinstance(error, TimeoutError):
-        return "it does not answer"
-    if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(error, aiohttp.ClientSSLError):
-        return os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "can't connect"
-    return str(error) or type(error).__name__

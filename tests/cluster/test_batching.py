@@ -30,6 +30,9 @@ class Socket:
     async def close(self):
         pass
 
+    def get_extra_info(self, name):
+        return None
+
     async def messages(self, field):
         """Those sent since it was last asked."""
         for _ in range(10):
