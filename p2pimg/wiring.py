@@ -7,13 +7,13 @@ from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.network import Network
 from p2pimg.config import Settings
 from p2pimg.oci.address import Address
-from p2pimg.pull.parts import Parts, Policy
-from p2pimg.pull.permits import ClusterPermits
-from p2pimg.pull.tasks import Tasks
-from p2pimg.pull.traffic import Traffic
 from p2pimg.runtime.pulling.unpack import Unpacker
 from p2pimg.store.cache import Cache
 from p2pimg.swarm.session import Swarm
+from p2pimg.transfer.parts import Parts, Policy
+from p2pimg.transfer.permits import ClusterPermits
+from p2pimg.transfer.tasks import Tasks
+from p2pimg.transfer.traffic import Traffic
 from p2pimg.upstream.client import Upstreams
 from p2pimg.upstream.credentials import DockerConfig
 from p2pimg.upstream.endpoints import UpstreamRules

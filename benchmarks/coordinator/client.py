@@ -25,8 +25,8 @@ from p2pimg.cluster.ranking import rank, slot_of
 from p2pimg.cluster.wire import Call, Frame, Hello, Unreachable
 from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Error, Unavailable
-from p2pimg.pull.permits import ClusterPermits
-from p2pimg.pull.tasks import Tasks
+from p2pimg.transfer.permits import ClusterPermits
+from p2pimg.transfer.tasks import Tasks
 
 _UPGRADE = (
     f"GET {wire.LINK_PATH} HTTP/1.1\r\nHost: peer\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"

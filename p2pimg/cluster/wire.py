@@ -6,11 +6,12 @@ name. So a later release may add calls and optional fields, but never rename one
 
 import functools
 import math
-from typing import Annotated, Any, Generic, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 
 from p2pimg.oci import errors
+from p2pimg.oci.call import Call as Call
 from p2pimg.oci.digest import Digest
 
 LINK_PATH = "/v1/link"
@@ -22,10 +23,6 @@ Name = Annotated[str, msgspec.Meta(max_length=512)]  # an address, a zone or the
 
 R = TypeVar("R")
 T = TypeVar("T")
-
-
-class Call(msgspec.Struct, Generic[R], omit_defaults=True):
-    """A message to a peer. `R` is the type of its answer."""
 
 
 class Hello(msgspec.Struct):

@@ -46,6 +46,10 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     # mirror
     # oci
     # pull
+    "p2pimg.pull.parts": "p2pimg.transfer.parts",
+    "p2pimg.pull.permits": "p2pimg.transfer.permits",
+    "p2pimg.pull.tasks": "p2pimg.transfer.tasks",
+    "p2pimg.pull.traffic": "p2pimg.transfer.traffic",
     # runtime
     "p2pimg.runtime.archive_files": "p2pimg.runtime.archives.archive_files",
     "p2pimg.runtime.archive_images": "p2pimg.runtime.archives.archive_images",

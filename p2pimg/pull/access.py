@@ -22,7 +22,7 @@ from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.knowledge import Knowledge, Question
-from p2pimg.pull.parts import Parts
+from p2pimg.transfer.parts import Parts
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from p2pimg.cluster.ranking import SLOTS, slot_of
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error
 from p2pimg.pull.knowledge import Knowledge
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.shares import Shares
-from p2pimg.pull.tasks import Bell
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.tasks import Bell
 
 PLENTY = 3  # other copies, above which ours may go first
 _BATCH = 500

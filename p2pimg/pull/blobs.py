@@ -12,13 +12,13 @@ from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.pull.access import Access, Gate, blob_key
 from p2pimg.pull.origin import Origin
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.relay import Head, relay
 from p2pimg.pull.shares import Shares
 from p2pimg.store.blob import Blob
 from p2pimg.store.content import ContentStore
 from p2pimg.store.files import Extent, NoRoom
 from p2pimg.store.loan import Gone
+from p2pimg.transfer.parts import Parts
 
 log = logging.getLogger(__name__)
 

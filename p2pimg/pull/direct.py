@@ -13,9 +13,9 @@ from p2pimg.oci.chunks import TINY_BLOB
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Invalid, NotFound
 from p2pimg.pull.passing import Passing
-from p2pimg.pull.traffic import Traffic
 from p2pimg.store.blob import Blob
 from p2pimg.store.files import Extent
+from p2pimg.transfer.traffic import Traffic
 
 SILENCE = 5.0
 _BLOCK = 512 << 10

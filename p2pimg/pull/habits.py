@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from p2pimg.oci.errors import Error
-from p2pimg.pull.traffic import Inflow, too_full_to_cut
 from p2pimg.pull.turns import Turns
+from p2pimg.transfer.traffic import Inflow, too_full_to_cut
 
 _MEASURE = 0.5
 _MOSTLY = 0.9

@@ -15,7 +15,7 @@ from p2pimg.cluster.facts import MAX_ALSO, Checking, Fact, Lookup, Publish
 from p2pimg.cluster.service import LOOKUP_POLL
 from p2pimg.oci.errors import Denied, Error, Invalid, NotFound, Unavailable
 from p2pimg.oci.reference import Repository
-from p2pimg.pull.parts import Parts
+from p2pimg.transfer.parts import Parts
 
 PATIENCE = 3.0  # how long a check may take when something stale could be served instead
 REFUSAL_TTL = 5.0

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from p2pimg.cluster.leases import LEASE_TTL, Placement, Renew
 from p2pimg.oci.digest import Digest
 from p2pimg.pull.neighbourhood import Neighbourhood
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.reader import Reader
 from p2pimg.pull.stock import Stock
-from p2pimg.pull.traffic import too_full_to_cut
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.traffic import too_full_to_cut
 
 _SAMPLE = 0.25
 _FEWEST, _MOST = 8, 32  # samples to judge by

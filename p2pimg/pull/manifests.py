@@ -18,7 +18,7 @@ from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, item_fact, manifest_key, tag_key
 from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.pull.origin import Origin
-from p2pimg.pull.parts import Parts
+from p2pimg.transfer.parts import Parts
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor, Manifest
 from p2pimg.oci.reference import Repository, parse_target
-from p2pimg.pull.parts import Parts
+from p2pimg.transfer.parts import Parts
 from p2pimg.upstream.client import Answer
 
 Request = Literal["head_manifest", "get_manifest", "head_blob"]

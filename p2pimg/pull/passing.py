@@ -6,7 +6,7 @@ It has no torrent. Were it passed on only when whole, each hop of a chain would 
 from collections.abc import AsyncIterator
 
 from p2pimg.oci.errors import Unavailable
-from p2pimg.pull.tasks import Bell
+from p2pimg.transfer.tasks import Bell
 
 PORTION = 32 << 10  # as much as a piece; less would wake every node of the chain for each packet
 

@@ -15,7 +15,7 @@ from p2pimg.oci.manifest import Descriptor, Manifest
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access
 from p2pimg.pull.blobs import Blobs
-from p2pimg.pull.parts import Parts
+from p2pimg.transfer.parts import Parts
 
 log = logging.getLogger(__name__)
 

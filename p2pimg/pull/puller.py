@@ -15,11 +15,11 @@ from p2pimg.pull.blobs import Blobs
 from p2pimg.pull.knowledge import Knowledge
 from p2pimg.pull.manifests import Manifests
 from p2pimg.pull.origin import Origin
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.prefetch import Prefetcher
 from p2pimg.pull.shares import Shares
 from p2pimg.store.content import ContentStore
 from p2pimg.store.files import Extent
+from p2pimg.transfer.parts import Parts
 from p2pimg.upstream.client import Listing
 
 __all__ = ["Access", "Extent", "Puller"]

@@ -14,10 +14,10 @@ from p2pimg.oci.errors import Corrupt, Error, Unavailable, ungrouped
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.habits import Habits
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.stock import Stock, Void
-from p2pimg.pull.traffic import Inflow
 from p2pimg.store.blob import Blob
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.traffic import Inflow
 from p2pimg.upstream.client import BlobStream
 from p2pimg.upstream.permits import Urgency
 

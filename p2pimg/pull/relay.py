@@ -17,8 +17,8 @@ from p2pimg.oci.digest import Digest, Hasher
 from p2pimg.oci.errors import Denied, Error, NotFound, Unavailable
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.pull.access import Access
-from p2pimg.pull.parts import Parts
-from p2pimg.pull.traffic import Inflow
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.traffic import Inflow
 from p2pimg.upstream.permits import Urgency
 
 _PORTION = 1 << 20

@@ -18,7 +18,7 @@ from p2pimg.pull.neighbourhood import STALLED_AFTER
 from p2pimg.pull.origin import stand_ins
 from p2pimg.pull.reader import Reader
 from p2pimg.pull.stock import Void
-from p2pimg.pull.tasks import Bell
+from p2pimg.transfer.tasks import Bell
 
 if TYPE_CHECKING:
     from p2pimg.pull.share import Share

@@ -19,14 +19,14 @@ from p2pimg.pull.exchange import Exchange
 from p2pimg.pull.habits import Habits
 from p2pimg.pull.neighbour import Mood, State
 from p2pimg.pull.neighbourhood import TICK, Neighbourhood
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.passing import Passing
 from p2pimg.pull.seeker import Seeker
 from p2pimg.pull.stock import Stock, Void
 from p2pimg.pull.suspects import Suspects
-from p2pimg.pull.tasks import Bell, Metronome, Tasks
 from p2pimg.pull.turns import Turns
 from p2pimg.store.blob import Blob
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.tasks import Bell, Metronome, Tasks
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from p2pimg.pull.access import Access
 from p2pimg.pull.chain import Pace
 from p2pimg.pull.direct import ChunkServer
 from p2pimg.pull.neighbour import Mood, State
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.passing import Passing
 from p2pimg.pull.seeker import ReadFor
 from p2pimg.pull.share import Community, Share
 from p2pimg.store.blob import Blob
 from p2pimg.store.files import Extent
 from p2pimg.store.loan import Gone
+from p2pimg.transfer.parts import Parts
 
 MAX_SHARES = 1024
 _VOID_COOLDOWN = 1.0  # lets the news reach every node before anyone starts again

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from p2pimg.oci.chunks import Chunk, Layout, seal_of
 from p2pimg.oci.errors import Corrupt, Error, Unavailable
-from p2pimg.pull.tasks import Bell
+from p2pimg.transfer.tasks import Bell
 
 
 class Void(Unavailable):

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from p2pimg.pull import habits, traffic
-from p2pimg.pull.traffic import Inflow, Traffic
+from p2pimg.pull import habits
+from p2pimg.transfer import traffic
+from p2pimg.transfer.traffic import Inflow, Traffic
 
 KIB, MIB = 1 << 10, 1 << 20
 

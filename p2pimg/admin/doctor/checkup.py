@@ -8,9 +8,9 @@ from p2pimg.admin.doctor import peer_checks, upstream_checks
 from p2pimg.admin.doctor.messages import Examination, Examine, Whereabouts
 from p2pimg.admin.fanout import Fanout
 from p2pimg.oci.reference import parse_registry
-from p2pimg.pull.parts import Parts
 from p2pimg.runtime import machine_checks
 from p2pimg.runtime.findings import Finding
+from p2pimg.transfer.parts import Parts
 
 
 class Checkup:

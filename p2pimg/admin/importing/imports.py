@@ -26,7 +26,7 @@ from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.access import Access, blob_key, descriptor_of, item_fact, manifest_key, tag_key
 from p2pimg.pull.puller import Puller
-from p2pimg.pull.tasks import Bell
+from p2pimg.transfer.tasks import Bell
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from p2pimg.admin.status import summary
 from p2pimg.admin.status.observer import BlobsOf, Cells, Observation, Observe, Observer
 from p2pimg.admin.status.reports import ChunkMap, GetStatus, GetView, Status, View
 from p2pimg.oci.errors import Unavailable
-from p2pimg.pull.tasks import Tasks
+from p2pimg.transfer.tasks import Tasks
 
 _FILES = {
     "/": ("index.html", "text/html"),

@@ -14,8 +14,8 @@ from p2pimg.cluster.claims import Claim
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.oci.errors import Error
 from p2pimg.oci.reference import Repository
-from p2pimg.pull.tasks import Tasks
-from p2pimg.pull.traffic import Pacer
+from p2pimg.transfer.tasks import Tasks
+from p2pimg.transfer.traffic import Pacer
 from p2pimg.upstream.permits import Urgency
 
 log = logging.getLogger(__name__)

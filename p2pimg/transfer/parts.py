@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.network import Network
-from p2pimg.pull.permits import ClusterPermits
-from p2pimg.pull.tasks import Tasks
-from p2pimg.pull.traffic import Traffic
 from p2pimg.store.cache import Cache
 from p2pimg.swarm.session import Swarm
+from p2pimg.transfer.permits import ClusterPermits
+from p2pimg.transfer.tasks import Tasks
+from p2pimg.transfer.traffic import Traffic
 from p2pimg.upstream.client import Upstreams
 from p2pimg.upstream.credentials import DockerConfig
 from p2pimg.upstream.endpoints import UpstreamRules

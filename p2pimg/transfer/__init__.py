@@ -1,0 +1,1 @@
+"""Drives one blob at a time: its lease, its origin, and the actions of its scheduler. Start at `transfer`."""

@@ -1,0 +1,40 @@
+"""Where a blob comes from when no node has it.
+
+An origin is one way to open one blob: a repository with one login, or a model hub's file with one token.
+Each client that waits for a blob brings its own origins, and hears only of their errors. The reader knows
+nothing else about them.
+"""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from p2pimg.oci.errors import Unavailable
+from p2pimg.upstream.permits import Urgency
+
+
+class OriginStream(Protocol):
+    size: int  # of the whole blob
+    login_age: float  # seconds since the origin last checked the login
+
+    async def read(self) -> bytes:
+        """The next bytes; empty at the end."""
+
+
+class BlobOrigin(Protocol):
+    """Origins that are equal open the blob in the same way. `str` names one in messages, without secrets."""
+
+    @property
+    def registry(self) -> str:
+        """The name of the budget that its requests count against."""
+
+    async def stat(self) -> int:
+        """The blob's size."""
+
+    def open_range(
+        self, start: int, stop: int | None, urgency: Urgency
+    ) -> AbstractAsyncContextManager[OriginStream]:
+        """Bytes `start` to `stop`, or to the end. Waits for the budget, and resumes by itself."""
+
+
+class WrongSize(Unavailable):
+    """The blob does not have the size that a client was told. Whoever remembers that size must forget it."""
