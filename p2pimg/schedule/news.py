@@ -1,0 +1,167 @@
+"""What each neighbour is told, and when.
+
+News leaves at once if the neighbour can act on it: a change in how the two stand to each other, or a chunk
+that it is waiting for. The rest waits for a tick, and longer if the neighbour is only a reserve.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from p2pimg.oci.chunks import indexes, lowest
+from p2pimg.oci.digest import Digest
+from p2pimg.schedule import tunables as t
+from p2pimg.schedule.actions import Action, Tell
+from p2pimg.schedule.chunks import ChunkState
+from p2pimg.schedule.downloads import Downloads
+from p2pimg.schedule.messages import Mood, State, to_bits, to_bytes
+from p2pimg.schedule.neighbours import Neighbour, Neighbours
+from p2pimg.schedule.node import NodeState
+from p2pimg.schedule.policy import Policy
+
+
+class Standing(NamedTuple):
+    """What every neighbour is told alike, beside the chunks."""
+
+    live: int
+    large: bool
+    orphan: bool
+    windowed: bool
+
+
+@dataclass(slots=True)
+class _Told:
+    at: float = -math.inf
+    terms: tuple[object, ...] = ()
+    have: int = 0
+    coming: int = 0
+    offer: int = 0
+    live: int = 0
+    credit: int = 0
+    taking: int = 0
+    asking: int = 0
+    awaited: int = 0
+    listed: int = 0  # entries sent
+    again: bool = True  # it may have told an earlier life of this transfer what it now thinks known
+
+
+class News:
+    def __init__(
+        self, digest: Digest, node: NodeState, chunks: ChunkState, downloads: Downloads, out: list[Action]
+    ) -> None:
+        self._digest, self._node, self._chunks, self._downloads = digest, node, chunks, downloads
+        self._told: dict[Neighbour, _Told] = {}
+        self._out = out
+
+    def repeat(self, n: Neighbour, *, both_ways: bool) -> None:
+        """What it was told may have been lost."""
+        self._told[n] = _Told(again=both_ways)
+
+    def part(self, address: str, mood: Mood) -> None:
+        self._out.append(Tell(address, State(self._digest, self._chunks.layout.size, mood)))
+
+    def send(
+        self, now: float, neighbours: Neighbours, policy: Policy, own: Standing, *, ticked: bool
+    ) -> None:
+        if len(self._told) > len(neighbours):
+            self._told = {n: told for n, told in self._told.items() if neighbours.get(n.address) is n}
+        chunks, place, in_trouble = self._chunks, policy.place, self._downloads.is_in_trouble()
+        pulling = bool(chunks.missing)
+        for n in neighbours.values():
+            told = self._told.get(n) or self._told.setdefault(n, _Told())
+            follows = pulling and n.address == place.parent and bool(n.taking or not chunks.is_source)
+            eager = pulling and n.wanted and (in_trouble or policy.is_eager_for(n))
+            credit, verdict = policy.credit(n), policy.verdict_on(n)
+            for_follower = n.said.state.follows and (place.before, place.tail)
+            terms = (n.wanted, follows, eager, verdict, place.aside, for_follower, pulling, own[1:])
+            if (
+                terms != told.terms
+                or self._is_awaited(n, told, credit, own.live)
+                or (ticked and self._is_due(now, n, told))
+            ):
+                state = self._state(now, n, told, own, credit)
+                state.follows, state.eager, (state.shuns, state.redirect) = follows, eager, verdict
+                state.before, state.tail, state.aside = place.before, place.tail, place.aside
+                told.terms = terms
+                self._out.append(Tell(n.address, state))
+
+    def _is_awaited(self, n: Neighbour, told: _Told, credit: int, live: int) -> bool:
+        said, state, chunks, downloads = n.said, n.said.state, self._chunks, self._downloads
+        if downloads.asking & n.taking & ~told.asking or live & ~told.live & said.takes:
+            return True
+        if downloads.awaited & said.coming & ~told.awaited:
+            return True
+        # A source and a window both make room for the next chunk only when they hear that this one has come.
+        whole = chunks.have & ~told.have
+        if whole & said.have and (state.windowed or (state.large and whole & said.scarce)):
+            return True
+        if not state.eager:
+            return False
+        offer = chunks.have | downloads.streaming | live
+        fresh = (
+            (offer & ~told.offer | credit & ~told.credit & offer | live & ~told.live) & credit & ~said.coming
+        )
+        fresh |= whole & (to_bits(state.awaits) if state.streams else ~said.coming)
+        return bool(fresh & said.needs or self._unlisted(n, told) & offer)
+
+    def _is_due(self, now: float, n: Neighbour, told: _Told) -> bool:
+        said, quiet = n.said, now - told.at
+        if quiet >= (t.REPEAT_EVERY if said.state.streams else t.KEEP_ALIVE):
+            told.listed = 0
+            return True
+        changed = (told.have, told.coming, told.taking) != (
+            self._chunks.have,
+            self._downloads.coming,
+            n.taking,
+        )
+        involved = said.state.eager or said.takes or n.taking or told.taking or said.scarce
+        return (changed or bool(self._unlisted(n, told))) and bool(involved or quiet >= t.GOSSIP_EVERY)
+
+    def _unlisted(self, n: Neighbour, told: _Told) -> int:
+        return self._chunks.known & ~n.said.known & ~told.listed if n.heard else 0
+
+    def _state(self, now: float, n: Neighbour, told: _Told, own: Standing, credit: int) -> State:
+        chunks, downloads, unlisted = self._chunks, self._downloads, self._unlisted(n, told)
+        unlisted = lowest(unlisted, t.ENTRIES_AT_ONCE) | lowest(unlisted & credit, t.GRANTS)
+        state = State(
+            self._digest,
+            chunks.layout.size,
+            Mood.LINKED if n.wanted or n.taking else Mood.WILLING,
+            self._node.zone,
+            downloads.swarm,
+            known=to_bytes(chunks.known),
+            have=to_bytes(chunks.have),
+            scarce=to_bytes(chunks.scarce),
+            coming=to_bytes(downloads.coming),
+            live=to_bytes(own.live),
+            takes=to_bytes(n.taking),
+            orphan=own.orphan,
+            seal=chunks.seal,
+            chunks=[chunks.entries[index] for index in indexes(unlisted)],
+            rate=int(self._node.rate),
+            large=own.large,
+            asks=to_bytes(downloads.asking & n.taking),
+            allows_rest=True,
+            streams=True,
+            credit=to_bytes(credit),
+            streaming=to_bytes(downloads.streaming),
+            awaits=to_bytes(downloads.awaited),
+            torrents=bool(downloads.asking & n.taking) or downloads.by_torrent(now, n),
+            windowed=own.windowed,
+            skips=to_bytes(chunks.all & ~chunks.needed),
+            again=told.again,
+        )
+        if not n.said.state.streams:
+            _for_older_release(state, chunks, credit)
+        told.at, told.again, told.listed = now, False, told.listed | unlisted
+        told.have, told.coming, told.live, told.credit = chunks.have, downloads.coming, own.live, credit
+        told.offer = chunks.have | downloads.streaming | own.live
+        told.taking, told.asking, told.awaited = n.taking, downloads.asking & n.taking, downloads.awaited
+        return state
+
+
+def _for_older_release(state: State, chunks: ChunkState, credit: int) -> None:
+    """A peer without streams reads its credit from other fields."""
+    state.load = int(not credit)
+    state.grants = to_bytes(credit & chunks.scarce) if state.large else b""
+    state.invites = chunks.layout.count == 1 and bool(credit)

@@ -1,0 +1,107 @@
+"""What all of a node's transfers share, since they share its link: measurements, and verdicts on peers.
+
+It also holds the rule of `--transport auto`: libtorrent carries a chunk unless the link is faster than
+FAST_RATE, the peer is further than FAR, or a torrent from that peer has lately brought nothing.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal
+
+from p2pimg.schedule import tunables as t
+from p2pimg.schedule.actions import Via
+
+Transport = Literal["auto", "torrent", "stream"]
+
+_MAX_PEERS = 1024
+_NEVER = -math.inf
+
+
+class Recent(dict[str, float]):
+    """Peers, each until a time. Past its bound, the oldest goes."""
+
+    def note(self, address: str, until: float) -> None:
+        self.pop(address, None)
+        self[address] = until
+        if len(self) > _MAX_PEERS:
+            del self[next(iter(self))]
+
+    def has(self, now: float, address: str) -> bool:
+        return now < self.get(address, _NEVER)
+
+    def current(self, now: float) -> list[str]:
+        return [address for address, until in self.items() if now < until]
+
+
+def _unknown(address: str) -> float:
+    return 0
+
+
+class NodeState:
+    def __init__(
+        self,
+        address: str,
+        zone: str = "",
+        transport: Transport = "auto",
+        *,
+        delay: Callable[[str], float] = _unknown,
+        distance: Callable[[str], float] = _unknown,
+        large_swarm: int = t.LARGE_SWARM,
+    ) -> None:
+        """`delay` gives the seconds that an answer from a peer lately takes, `distance` the least it can."""
+        self.address, self.zone, self.transport = address, zone, transport
+        self.delay, self.distance, self.large_swarm = delay, distance, large_swarm
+        self.rate = 0.0  # bytes per second lately received, from anywhere
+        self.delivered = {via: Recent() for via in Via}  # when each peer's bytes last came
+        self.blocked = Recent()  # peers whose torrents bring nothing
+        self.distrusted = Recent()  # peers that keep sending corrupt chunks
+        self.uploading: set[str] = set()  # blobs that others need the uplink for
+        self.placing: dict[str, int] = {}  # by blob: scarce chunks that are on their way into a mesh
+        self.givers = Counter[str]()  # how many blobs are coming from each peer
+        self._strikes: dict[str, int] = {}
+        self._struck = Recent()
+        self._slow, self._slow_at = "", _NEVER
+        self._at_fault_at = self._fast_at = self._slow_link_at = _NEVER
+
+    def measure(self, now: float, rate: float) -> None:
+        """Event: the node has received at this rate over the last second."""
+        if 0 < rate <= t.FAST_RATE and rate <= self.rate:  # it has stopped rising
+            self._slow_link_at = now
+        self.rate = rate
+        self.saw_rate(now, rate)
+
+    def saw_rate(self, now: float, rate: float) -> None:
+        """A source's rate counts too: this node must keep up with it."""
+        if rate > t.FAST_RATE:
+            self._fast_at = now
+
+    def prefers_torrent(self, now: float, address: str, chunk_size: int) -> bool:
+        if self.transport == "stream" or self.blocked.has(now, address):
+            return False
+        if self.transport == "torrent":
+            return True
+        unmeasured = chunk_size >= t.LARGE_CHUNK and now - self._slow_link_at > t.MEMORY
+        return not (unmeasured or now - self._fast_at < t.MEMORY or self.distance(address) > t.FAR)
+
+    def strike(self, now: float, address: str) -> None:
+        """A peer has sent a corrupt chunk."""
+        count = self._strikes.get(address, 0) + 1 if self._struck.has(now, address) else 1
+        self._struck.note(address, now + t.MEMORY)
+        self._strikes = {peer: n for peer, n in self._strikes.items() if peer in self._struck}
+        self._strikes[address] = count
+        if count >= t.STRIKES:
+            self.distrusted.note(address, now + t.MEMORY)
+
+    def judge_slow(self, now: float, address: str) -> None:
+        """A parent does not keep up. If the one before it did not either, the fault is this node's."""
+        if address != self._slow and now - self._slow_at < t.SECOND_VERDICT_WITHIN:
+            self._slow, self._at_fault_at = "", now
+        elif not self.at_fault(now):
+            self._slow, self._slow_at = address, now
+
+    def is_slow(self, now: float, address: str) -> bool:
+        return address == self._slow and now - self._slow_at < t.VERDICT_LASTS
+
+    def at_fault(self, now: float) -> bool:
+        return now - self._at_fault_at < t.VERDICT_LASTS

@@ -1,0 +1,376 @@
+"""The only owner of one transfer's state: who has, wants and sends which chunk.
+
+It does no I/O and reads no clock. Its driver reports *events* by calling the methods below, each with the
+time, and then calls `decide`, which gives the *actions* that are now due. The daemon, the property tests and
+the simulator are three such drivers.
+
+    chunks      what this node knows and holds
+    neighbours  what the others have said
+    policy      a chain or a mesh: whom to ask for a new chunk, and who has credit
+    downloads   what is on its way, and the deadline for each
+    seeds       which chunks have a torrent
+    window      only on a node with no room: which chunks fit in memory
+    news        what each neighbour is told
+
+Drivers may read `chunks`, `neighbours` and `downloads`, but change them only through events.
+"""
+
+import math
+from collections.abc import Iterable
+
+from p2pimg.oci.chunks import TINY_BLOB, Chunk, Layout, indexes, seal_of
+from p2pimg.oci.digest import Digest
+from p2pimg.schedule import tunables as t
+from p2pimg.schedule.actions import Action, AskCoordinator, Drop, Failure, Via, Watch
+from p2pimg.schedule.chain import Chain
+from p2pimg.schedule.chunks import ChunkState
+from p2pimg.schedule.downloads import Downloads
+from p2pimg.schedule.mesh import Mesh
+from p2pimg.schedule.messages import Mood, State
+from p2pimg.schedule.neighbours import Neighbour, Neighbours, Report
+from p2pimg.schedule.news import News, Standing
+from p2pimg.schedule.node import NodeState
+from p2pimg.schedule.policy import Policy
+from p2pimg.schedule.seeds import Seeds
+from p2pimg.schedule.window import Window
+
+_RETRY_COORDINATOR = 0.2
+
+
+class Scheduler:
+    def __init__(self, now: float, node: NodeState, digest: Digest, layout: Layout) -> None:
+        self._out: list[Action] = []
+        self._node, self._digest = node, digest
+        self.chunks = ChunkState(layout)
+        self.neighbours = Neighbours(node, State(digest, layout.size, Mood.WILLING))
+        self.downloads = Downloads(node, self.chunks, self.neighbours, self._out)
+        self.progressed_at = now
+        self.large = False
+        self._policy: Policy = self._new_policy()
+        self._seeds = Seeds(self._out)
+        self._news = News(digest, node, self.chunks, self.downloads, self._out)
+        self._window: Window | None = None
+        self._open = self._ticked = False
+        self._role: tuple[bool, bool] | None = None
+        self._claimed = 0  # by this node's reader
+        self._asked_at: float | None = -math.inf  # None while the coordinator's answer is awaited
+        self._ask_again = t.REJOIN_EVERY
+        self._orphaned = False
+
+    # Events: the store
+
+    def opened(self, now: float, entries: dict[int, Chunk], *, whole: bool) -> None:
+        """The blob can be stored, and has these chunks on disk. Nothing is fetched before this."""
+        self.chunks.restore(entries, whole=whole)
+        self._open, self.progressed_at = True, now
+
+    def out_of_room(self, now: float, capacity: int, *, alone: bool) -> None:
+        """From now on, at most `capacity` more chunks are held, in memory."""
+        self._window = Window(now, self.chunks, capacity, alone=alone)
+        self.use_torrents(b"")
+        for index in list(self.downloads):
+            self._end(index)
+
+    def need(self, now: float, chunks: int) -> None:
+        """On a node with no room: these are what its clients have yet to read."""
+        if not self.chunks.missing:
+            self.progressed_at = now
+        self.chunks.needed = chunks
+
+    def use_torrents(self, swarm: bytes) -> None:
+        """`swarm` is equal on nodes whose torrents fit each other, and empty if this blob can have none."""
+        if swarm != self.downloads.swarm:
+            self.downloads.swarm = swarm
+            self._seeds.retire_all()
+            for index in [index for index, download in self.downloads.items() if download.via is Via.TORRENT]:
+                self._end(index)
+
+    # Events: other nodes
+
+    def placed(
+        self,
+        now: float,
+        near: Iterable[str],
+        sources: Iterable[str],
+        pullers: int = 0,
+        *,
+        gateway: bool = False,
+    ) -> None:
+        """The coordinator has answered, or has failed to."""
+        self._asked_at = now
+        if self._ask_again != _RETRY_COORDINATOR:
+            self._ask_again = t.GATEWAY_RENEWAL if gateway else t.REJOIN_EVERY
+        self.met(now, near, sources, pullers)
+
+    def met(self, now: float, near: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
+        neighbours, near, sources = self.neighbours, list(near), list(sources)
+        neighbours.pullers = pullers or neighbours.pullers
+        if pullers > self._node.large_swarm:
+            self._become_mesh()
+        for n in neighbours.values() if sources else ():
+            n.pinned &= not n.local and bool(n.said.credit or n.taking)
+        for address in (*near, *sources):
+            if added := neighbours.seek(now, address):
+                added.pinned |= address in sources
+                added.local &= added.heard or address in near  # a source may be in another zone
+        neighbours.changed = True
+
+    def heard(self, now: float, sender: str, state: State) -> None:
+        neighbours, known = self.neighbours, self.neighbours.get(sender)
+        distrusted = not known and self.chunks.missing and self._node.distrusted.has(now, sender)
+        if state.mood == Mood.BYE:
+            if known and (known.wanted or known.taking):
+                known.said.state.mood = Mood.WILLING
+                self._news.repeat(known, both_ways=True)
+            else:
+                neighbours.forget(sender)
+        elif state.mood > Mood.BYE:
+            self.lost(now, sender)
+        elif state.size != self.chunks.layout.size or distrusted or not (n := neighbours.add(now, sender)):
+            self._news.part(sender, Mood.GONE)
+        else:
+            self._update(now, n, state)
+
+    def lost(self, now: float, address: str) -> None:
+        """A peer is down, or has nothing of this blob."""
+        if n := self.neighbours.get(address):
+            self.neighbours.lose(now, address)
+            self.downloads.review(now, n)
+            if n.wanted:
+                self._ask_again = _RETRY_COORDINATOR
+
+    def reconnected(self, address: str) -> None:
+        """Messages between this node and a peer may have been lost."""
+        if n := self.neighbours.get(address):
+            self._news.repeat(n, both_ways=True)
+
+    # Events: the carriers
+
+    def progressed(self, now: float, index: int) -> None:
+        """More bytes of a download have arrived."""
+        self.progressed_at = now
+        if (download := self.downloads.get(index)) and download.source:
+            self._node.delivered[download.via].note(download.source.address, now)
+
+    def arrived(self, now: float, index: int, via: Via) -> None:
+        """A download is stored, and its hash has matched."""
+        self.progressed(now, index)
+        download = self.downloads.get(index)
+        if source := download and download.source:
+            source.failures = 0
+        self.chunks.add(self.chunks.entries[index], scarce=bool(source and not source.local))
+        if download and download.via is via is Via.TORRENT:
+            self.downloads.end(index, release=False)
+            self._seeds.adopt(now, index)
+        else:
+            self._end(index)
+
+    def failed(self, now: float, index: int, failure: Failure) -> None:
+        if not (download := self.downloads.get(index)):
+            return
+        source = download.source
+        if failure is Failure.BROKEN:
+            self.downloads.detach(now, index)
+        else:
+            self._end(index, spoilt=True)
+        if source and failure is Failure.CORRUPT:
+            self._node.strike(now, source.address)
+        elif source and failure is Failure.BROKEN:
+            source.failures += source.said.have >> index & 1  # else the fault may lie anywhere up the chain
+            source.said.have &= ~(1 << index)  # until it says so again
+            self._news.repeat(source, both_ways=True)
+        if source and (source.failures >= t.STRIKES or self._node.distrusted.has(now, source.address)):
+            self.lost(now, source.address)
+
+    def offered(self, index: int) -> None:
+        """Neighbours can now connect to this chunk's torrent."""
+        download = self.downloads.get(index)
+        if index in self._seeds or (download and download.via is Via.TORRENT):
+            self._seeds.live |= 1 << index
+
+    # Events: this node's reader
+
+    def nobody_holds_it(self) -> None:
+        self.chunks.trust_kept()
+
+    def claim(self, chunks: int) -> None:
+        """These are the chunks that the reader is working on."""
+        self._claimed = chunks
+
+    def reading(self, now: float) -> None:
+        """More bytes have come from the origin."""
+        self.progressed_at = now
+
+    def cut(self, now: float, chunk: Chunk) -> None:
+        """A chunk from the origin is stored."""
+        self.progressed_at = now
+        if chunk.index == self.chunks.layout.last and chunk.index not in self.chunks.entries:
+            self.chunks.held_back = chunk
+        else:
+            self.chunks.add(chunk, scarce=True)
+            self._end(chunk.index)
+
+    def digest_matched(self, now: float) -> None:
+        chunks = self.chunks
+        if last := chunks.held_back:
+            chunks.held_back, chunks.seal = None, seal_of(chunks.entries | {last.index: last})
+            chunks.add(last, scarce=True)
+            self.progressed_at = now
+
+    def gave_up_lease(self, now: float) -> None:
+        self._orphaned, self._claimed = True, 0
+
+    def tick(self, now: float) -> None:
+        """Call it every TICK."""
+        self._ticked = self.neighbours.changed = True
+        for n in list(self.neighbours.values()):
+            if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self._node.delay(n.address):
+                self.lost(now, n.address)
+        self.downloads.check(now, self._policy)
+        if self.chunks.missing and not self.downloads and now - self.progressed_at > t.TICK:
+            self._out.extend(
+                Watch(n.address) for n in self.neighbours.values() if self._policy.is_eager_for(n)
+            )
+
+    # Decisions
+
+    def decide(self, now: float) -> list[Action]:
+        chunks, downloads, policy = self.chunks, self.downloads, self._policy
+        self._arrange(now)
+        if self._open and chunks.missing:
+            for index in indexes(downloads.coming & chunks.have):  # it was on disk all along
+                self._end(index)
+            downloads.advance(now, policy, *self._allowance(now))
+            self._consult(now)
+        policy.share_out(now)
+        if downloads.swarm:
+            self._seeds.update(now, chunks.have, filter(downloads.swarms_with, self.neighbours.values()))
+        own = Standing(self._seeds.live, self.large, self._orphaned, bool(self._window))
+        self._news.send(now, self.neighbours, policy, own, ticked=self._ticked)
+        self._orphaned &= not self._ticked
+        self._ticked = False
+        return self._actions()
+
+    def unread(self, now: float, *, trust_swarm: bool = True) -> int:
+        """The chunks that a reader should take from the origin: those that the swarm will not bring."""
+        chunks = self.chunks
+        unread = chunks.missing & ~self._claimed & ~(bool(chunks.held_back) << chunks.layout.last)
+        if trust_swarm and now - self.progressed_at < t.ABANDONED_AFTER:
+            unread &= ~self.neighbours.held()
+            # What the last reader sent may still be coming down the chain. Only when that dries up is the
+            # rest known to be lost.
+            if self.downloads.is_flowing(now, unread):
+                return 0
+        return unread
+
+    def has_room_for(self, index: int) -> bool:
+        """Whether the reader may begin this chunk now."""
+        if not self._window or self.downloads.coming >> index & 1:
+            return True
+        return bool(self._window.allowed() >> index & 1 and self._window.room(self._busy()))
+
+    def backlog(self) -> int:
+        """How many chunks are on this node alone, as far as it knows, and still needed by a neighbour."""
+        lacked = self.chunks.scarce
+        for n in self.neighbours.values():
+            lacked &= n.said.needs
+        return lacked.bit_count()
+
+    def leave(self, mood: Mood = Mood.GONE) -> list[Action]:
+        """The last actions."""
+        self._seeds.retire_all()
+        for index in list(self.downloads):
+            self._end(index)
+        for address in self.neighbours:
+            self._news.part(address, mood)
+        self.neighbours.clear()
+        self._node.uploading.discard(self._digest)
+        self._node.placing.pop(self._digest, None)
+        return self._actions()
+
+    def _actions(self) -> list[Action]:
+        actions = self._out.copy()
+        self._out.clear()
+        return actions
+
+    def _new_policy(self) -> Policy:
+        shape = Mesh if self.large or self.chunks.layout.size <= TINY_BLOB else Chain
+        return shape(self._digest, self._node, self.chunks, self.neighbours)
+
+    def _become_mesh(self) -> None:
+        if not self.large:
+            self.large = self.neighbours.changed = True
+            self._policy = self._new_policy()
+            self._node.uploading.discard(self._digest)
+
+    def _end(self, index: int, *, spoilt: bool = False) -> None:
+        if index in self.downloads:
+            self.downloads.end(index, release=True, spoilt=spoilt)
+            self._seeds.live &= ~(1 << index)
+
+    def _update(self, now: float, n: Neighbour, state: State) -> None:
+        def bearing(said: State) -> tuple[object, ...]:
+            return said.mood, said.shuns, said.aside, said.before, said.tail, said.redirect
+
+        self.neighbours.changed |= not n.heard or bearing(state) != bearing(n.said.state)
+        if state.again or not n.heard:
+            self._news.repeat(n, both_ways=False)
+        n.said, n.heard, n.heard_at = Report.of(state, self.chunks.all), True, now
+        n.local = state.zone == self._node.zone
+        if state.large and n.local:
+            self._become_mesh()
+        if state.orphan:
+            self._ask_again = _RETRY_COORDINATOR
+        if state.rate and n.address == self._policy.place.parent:
+            self._node.saw_rate(now, state.rate)
+        if (state.chunks or state.seal) and self.chunks.learn(state.chunks, state.seal):
+            self.progressed_at = now
+        if n.taking:
+            self.downloads.review(now, n)
+
+    def _arrange(self, now: float) -> None:
+        neighbours, role = self.neighbours, (self.chunks.is_source, not self.chunks.missing)
+        if not (neighbours.changed or role != self._role):
+            return
+        self._role, needed = role, self._policy.arrange(now)
+        if not self.chunks.missing:  # a node that has everything wants nobody, and only answers
+            neighbours.want(None)
+        else:
+            for address in needed:
+                neighbours.seek(now, address)
+            neighbours.want(needed)
+        for n in neighbours.unwanted():
+            neighbours.forget(n.address)
+            if n.heard:
+                self._news.part(n.address, Mood.BYE)
+        neighbours.changed = False
+
+    def _busy(self) -> int:
+        return self.downloads.coming | self._claimed
+
+    def _allowance(self, now: float) -> tuple[int, int]:
+        """The chunks that may be fetched from neighbours, and how many of them may begin."""
+        if not (window := self._window):
+            return self.chunks.missing & ~self._claimed, self.chunks.layout.count
+        for index in indexes(self.downloads.coming & ~window.allowed()):  # a client has gone, or gone back
+            self._end(index)
+        followers = [n for n in self.neighbours.values() if n.said.state.eager]
+        if any(n.said.takes for n in followers):
+            window.moved(now)
+        for index in window.to_drop(now, self._busy(), followers):
+            self.chunks.drop(index)
+            self._out.append(Drop(index))
+        return window.allowed() & ~self._claimed, window.room(self._busy())
+
+    def _consult(self, now: float) -> None:
+        """Asks the coordinator at first, after losing a neighbour, and while nothing arrives."""
+        if self._asked_at is None:
+            return
+        idle, since = now - self.progressed_at, now - self._asked_at
+        patience = self.downloads.stalls.patience(self._policy, self._policy.place.parent, ready=False)
+        avoid = self.neighbours.avoided(now)
+        crowd = min(1 + self.neighbours.pullers / 250, 10)  # in a large swarm, another node will soon ask
+        if since > self._ask_again or (idle > t.IDLE_AFTER and since > crowd):
+            stalled = since < math.inf and idle > (t.IDLE_AFTER if avoid else patience)
+            self._out.append(AskCoordinator(stalled, avoid))
+            self._asked_at, self._ask_again = None, t.REJOIN_EVERY

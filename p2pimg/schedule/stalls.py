@@ -1,0 +1,35 @@
+"""The one rule for a source that is slow, stuck, frozen or behind a blocked port.
+
+A download *keeps up* while its source's bytes are arriving, and about as fast as they arrive there. One that
+has not kept up for its *patience* is late, and resumes from another source. Patience follows what has been
+measured: the peer's round trips, this node's own lag, and the time that one piece takes. It is longer while
+the source is itself still waiting for the chunk, since whoever is stuck further up will mend that.
+"""
+
+from p2pimg.oci.chunks import Layout
+from p2pimg.schedule import tunables as t
+from p2pimg.schedule.actions import Via
+from p2pimg.schedule.neighbours import Neighbour
+from p2pimg.schedule.node import NodeState
+from p2pimg.schedule.policy import Policy
+
+
+class StallPolicy:
+    def __init__(self, node: NodeState, layout: Layout) -> None:
+        self._node, self._layout = node, layout
+
+    def is_flowing(self, now: float, source: Neighbour, via: Via) -> bool:
+        """Bytes of any blob count, since the blobs from one source take turns."""
+        return now - self._node.delivered[via].get(source.address, -t.MEMORY) < 2 * t.TICK
+
+    def keeps_up(self, now: float, source: Neighbour, via: Via) -> bool:
+        waiting_there = source.taking & source.said.have
+        too_slow = waiting_there and self._node.rate < t.KEEPING_UP * source.said.state.rate
+        return self.is_flowing(now, source, via) and not too_slow
+
+    def patience(self, policy: Policy, address: str, *, ready: bool) -> float:
+        """`ready`: the source holds the chunk, so nothing but the source itself can be holding it up."""
+        rate = self._node.rate
+        piece = min(self._layout.piece_size, 64 << 10) / rate if rate else 0
+        wait = policy.patience + t.ROUND_TRIPS * self._node.delay(address) + min(2 * piece, policy.patience)
+        return wait if ready else 2 * wait + t.HOP_PATIENCE * policy.hops()
