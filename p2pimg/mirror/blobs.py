@@ -15,6 +15,7 @@ from p2pimg.mirror.ranges import parse_range
 from p2pimg.mirror.sending import CLIENT_SILENCE, send_extent
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Unavailable
+from p2pimg.oci.manifest import Descriptor
 from p2pimg.pull.puller import Access, Extent, Puller
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,20 @@ class BlobResponder:
         )
         if reading and header and was_cut:
             raise Unavailable(f"{digest} could not be completed a moment ago: resume it from the registry")
-        blob, access = await self._puller.find_blob(access, digest, to_read=reading)
+        blob, granted = await self._puller.find_blob(access, digest, to_read=reading)
+        try:
+            return await self._respond(request, granted, blob, was_cut=was_cut)
+        except Unavailable:
+            # No header has gone out. If the size was to blame, the client need not notice.
+            corrected, granted = await self._puller.find_blob(access, digest, to_read=False)
+            if corrected.size == blob.size:
+                raise
+            return await self._respond(request, granted, corrected, was_cut=was_cut)
+
+    async def _respond(
+        self, request: web.Request, access: Access, blob: Descriptor, *, was_cut: bool
+    ) -> web.StreamResponse:
+        digest, reading, header = blob.digest, request.method == "GET", request.headers.get("Range")
         etag = f'"{digest}"'
         part = parse_range(header, blob.size) if request.headers.get("If-Range", etag) == etag else None
         wanted = part or range(blob.size)

@@ -46,5 +46,9 @@ class Digest(str):
     def hasher(self) -> Hasher:
         return hashlib.new(self.algorithm)
 
+    def allows(self, size: int) -> bool:
+        """Only the digest of nothing has size 0."""
+        return size >= 0 and (size == 0) == self.matches(b"")
+
     def matches(self, data: bytes) -> bool:
         return hashlib.new(self.algorithm, data).hexdigest() == self.hex

@@ -81,7 +81,8 @@ def descriptor_of(fact: Fact) -> Descriptor:
 
 class Gate:
     def __init__(self, parts: Parts, knowledge: Knowledge) -> None:
-        self._parts, self._policy, self._knowledge = parts, parts.policy, knowledge
+        self._parts, self._policy = parts, parts.policy
+        self.knowledge = knowledge
         self._renewed: dict[Login, float] = {}
 
     async def access(self, repository: Repository, offered: Login, *, trusted: bool = True) -> Access:
@@ -113,11 +114,11 @@ class Gate:
         return self._parts.network.keys.fingerprint(login.username, login.secret) if login else ""
 
     async def admit(
-        self, access: Access, key: str, probe: Probe, also: Sequence[str] = ()
+        self, access: Access, key: str, probe: Probe, also: Sequence[str] = (), *, anew: bool = False
     ) -> tuple[Descriptor, Access]:
         """The item, and the access with the logins that failed taken off its front.
 
-        `also`: the keys of items that will be asked for next.
+        `also`: the keys of items that will be asked for next. `anew`: what is remembered is in doubt.
         """
         errors: list[Error] = []
         logins = self._in_order(access)
@@ -126,7 +127,7 @@ class Gate:
             login = logins.pop(0)
             hurried = any(isinstance(error, Unavailable) for error in errors)  # --max-wait is spent only once
             try:
-                return descriptor_of(await self._admit(rest, key, probe, also, hurried=hurried)), rest
+                return descriptor_of(await self._admit(rest, key, probe, also, hurried, anew)), rest
             except (Denied, NotFound, Unavailable) as error:
                 errors.append(error)
             if isinstance(errors[-1], Denied) and login and login == access.node_login:
@@ -134,7 +135,7 @@ class Gate:
                 if renewed and renewed not in access.logins:
                     logins.insert(0, renewed)
         if self._is_open(access) and not any(isinstance(error, NotFound) for error in errors):
-            fact = await self._knowledge.peek(key)
+            fact = await self.knowledge.peek(key)
             if fact and fact.value:  # this node has no working login, and needs none
                 return descriptor_of(fact), access
         # A login that the registry let in knows best whether the item exists.
@@ -144,14 +145,14 @@ class Gate:
         """A login that was just refused goes last if another works, or each blob would try it anew."""
         verdicts = {}
         for login in access.logins if len(access.logins) > 1 else ():
-            grant = self._knowledge.get(grant_key(access.repository, self.fingerprint(login)))
+            grant = self.knowledge.get(grant_key(access.repository, self.fingerprint(login)))
             if grant and grant.age <= self._policy.auth_ttl:
                 verdicts[login] = bool(grant.value)
         one_works = any(verdicts.values())
         return sorted(access.logins, key=lambda login: one_works and not verdicts.get(login, True))
 
     async def _admit(
-        self, access: Access, key: str, probe: Probe, also: Sequence[str], *, hurried: bool
+        self, access: Access, key: str, probe: Probe, also: Sequence[str], hurried: bool, anew: bool
     ) -> Fact:
         repository, login = access.repository, access.logins[0]
         asker = self.fingerprint(login)
@@ -163,8 +164,8 @@ class Gate:
             try:
                 descriptor, login_age = await probe(login)
             except Denied:
-                if self._knowledge.get(granted) or login:
-                    await self._knowledge.publish(Fact(granted, b""))  # so that no grace applies to it
+                if self.knowledge.get(granted) or login:
+                    await self.knowledge.publish(Fact(granted, b""))  # so that no grace applies to it
                 raise
             stretch = self._parts.permits.stretch(repository.registry)
             probed[:] = (
@@ -175,12 +176,12 @@ class Gate:
 
         async def check_item() -> Fact:
             item, grant = await check()
-            await self._knowledge.publish(grant)  # first, since those who wait for the item ask for it next
+            await self.knowledge.publish(grant)  # first, since those who wait for the item ask for it next
             return item
 
         async def check_grant() -> Fact:
             item, grant = await check()
-            await self._knowledge.publish(item)
+            await self.knowledge.publish(item)
             return grant
 
         async def is_hurried() -> bool:
@@ -188,7 +189,7 @@ class Gate:
 
         async def another_login_was_granted() -> bool:
             for other in () if hurried else access.logins[1:]:
-                grant = await self._knowledge.peek(grant_key(repository, self.fingerprint(other)))
+                grant = await self.knowledge.peek(grant_key(repository, self.fingerprint(other)))
                 if grant and grant.value and self._within_grace(grant, other):
                     return True
             return hurried
@@ -196,7 +197,8 @@ class Gate:
         max_age, stale_will_do = self._policy.tag_ttl if key.startswith("tag/") else math.inf, True
         if key.startswith("tag/") and access.max_tag_age is not None:
             max_age, stale_will_do = access.max_tag_age, False
-        item = await self._knowledge.need(
+        max_age = 0 if anew else max_age
+        item = await self.knowledge.need(
             Question(
                 key,
                 repository,
@@ -215,7 +217,7 @@ class Gate:
             raise Denied(f"{repository} was imported, and is served only to this cluster's nodes")
         if probed or self._is_open(access):
             return item
-        await self._knowledge.need(
+        await self.knowledge.need(
             Question(
                 granted,
                 repository,

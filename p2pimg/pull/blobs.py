@@ -8,9 +8,9 @@ from contextlib import aclosing, suppress
 from p2pimg.oci.chunks import Chunk, Layout
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Unavailable
-from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import Descriptor
-from p2pimg.pull.access import Access, Gate, blob_key
+from p2pimg.pull.access import Access, Gate
+from p2pimg.pull.admission import Admission
 from p2pimg.pull.origin import Origin
 from p2pimg.pull.relay import Head, relay
 from p2pimg.pull.shares import Shares
@@ -23,15 +23,14 @@ from p2pimg.transfer.parts import Parts
 log = logging.getLogger(__name__)
 
 _RESTARTS = 4
-_GET_AS_PROOF = 2.0
 
 
 class Blobs:
     def __init__(
         self, parts: Parts, gate: Gate, origin: Origin, shares: Shares, content: ContentStore | None
     ) -> None:
-        self._parts, self._gate, self._origin = parts, gate, origin
-        self._shares, self._content = shares, content
+        self._parts, self._shares = parts, shares
+        self.admission = Admission(parts, gate, origin, shares, content, self.read, self.hold)
         cache = parts.cache
         cache.standing_by, cache.on_remove = self._is_standing_by, self._on_remove
         cache.on_damage = self._on_damage
@@ -40,27 +39,7 @@ class Blobs:
     async def admit(
         self, access: Access, digest: Digest, likely_size: int | None = None, following: Sequence[Digest] = ()
     ) -> tuple[Descriptor, Access]:
-        """With `likely_size`, the caller wants the bytes, so the GET that fetches them can spare a HEAD.
-
-        What the cluster knows of the `following` blobs comes with the same answer.
-        """
-        repository = access.repository
-        if self._content and not self._parts.cache.finished(digest):
-            await self._content.look_for(digest)
-
-        async def probe(login: Login) -> tuple[Descriptor, float]:
-            cold = not self._parts.cache.finished(digest) and digest not in self._shares.active
-            if likely_size is not None and cold:
-                share = await self._shares.pull(Access(repository, (login,)), digest, likely_size)
-                await asyncio.wait([share.first_answer], timeout=_GET_AS_PROOF)
-                answer = share.first_answer.result() if share.first_answer.done() else None
-                if answer and answer[0] == (repository, login):
-                    return Descriptor(digest, likely_size), answer[1]
-            head = await self._origin.ask("head_blob", repository, digest, login)
-            return head.descriptor, head.login_age
-
-        also = [blob_key(repository, other) for other in following]
-        return await self._gate.admit(access, blob_key(repository, digest), probe, also)
+        return await self.admission.admit(access, digest, likely_size, following)
 
     async def hold(self, access: Access, blob: Descriptor) -> None:
         """Returns when this node has the whole of an admitted blob. Raises NoRoom rather than relay it."""

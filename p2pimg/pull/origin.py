@@ -58,6 +58,13 @@ class Origin:
                 return Answer(Descriptor(got.digest, got.size, got.media_type), manifest, got.login_age)
             raise
 
+    async def measure(self, repository: Repository, digest: Digest, login: Login) -> Answer:
+        """A blob's size from a GET, for when a HEAD's is in doubt."""
+        age = self._parts.policy.max_token_age
+        return await self._parts.upstreams.head_blob(
+            repository, digest, login, max_token_age=age, by_get=True
+        )
+
     async def _ask_directly(
         self, request: Request, repository: Repository, target: str, login: Login
     ) -> Answer:

@@ -93,7 +93,7 @@ class Prefetcher:
     async def _fetch(self, access: Access, layer: Descriptor) -> None:
         try:
             blob, access = await self._blobs.admit(access, layer.digest, layer.size)
-            await self._blobs.hold(access, blob)
+            await self._blobs.admission.hold(access, blob)
             self._parts.traffic.events["prefetch"] += 1
             if layer.digest in self._unasked and (held := self._parts.cache.finished(layer.digest)):
                 held.awaited_until = time.monotonic() + _AWAITED_FOR

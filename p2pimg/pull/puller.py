@@ -53,16 +53,20 @@ class Puller:
         return manifest
 
     async def find_blob(self, access: Access, digest: Digest, *, to_read: bool) -> tuple[Descriptor, Access]:
-        size = self._prefetcher.likely_size(access.repository, digest) if to_read else None
+        size = self._prefetcher.likely_size(access.repository, digest)
         layers = self._prefetcher.layers_after(access.repository, digest)
-        return await self.blobs.admit(access, digest, size, layers)
+        return await self.blobs.admission.admit(access, digest, size, layers, fetch=to_read)
 
     def read_blob(
         self, access: Access, blob: Descriptor, start: int, stop: int
     ) -> AsyncGenerator[Extent | bytes]:
         """`access` and `blob` are those that `find_blob` gave."""
         self._prefetcher.asked_for(access, blob.digest)
-        return self.blobs.read(access, blob, start, stop)
+        return self.blobs.admission.read(access, blob, start, stop)
+
+    async def hold_blob(self, access: Access, blob: Descriptor) -> None:
+        """Returns when this node has the whole of an admitted blob. Raises NoRoom if it does not fit."""
+        await self.blobs.admission.hold(access, blob)
 
     async def listing(self, access: Access, path_and_query: str) -> Listing:
         """Passed through, within the budget, and never cached."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 
 from p2pimg.oci.digest import Digest
@@ -13,33 +14,58 @@ from p2pimg.upstream.headers import parse_content_range
 from p2pimg.upstream.lanes import NoSpare
 from p2pimg.upstream.permits import Urgency
 from p2pimg.upstream.requester import Granted, Requester
-from p2pimg.upstream.wire import Call, Reply
+from p2pimg.upstream.wire import Call, Reply, Transient
 
 MAX_FRUITLESS_TRIES = 4
 IGNORES_RANGE_SECONDS = 600.0  # not for good: a pull-through cache honours Range once it holds the blob
+HABIT_SECONDS = 600.0  # for which a registry that refused a HEAD is not sent one
 HEAD_UNSUPPORTED = (405, 501)
+HEAD_BYTES = 16 << 10
+
+# Hears that a registry is sending a blob, before the caller has a byte of it. It gets the blob's first
+# HEAD_BYTES, or None if the stream does not hold them.
+Witness = Callable[[Repository, Digest, bytes | None], Awaitable[None]]
 
 
 async def measure(
-    requester: Requester, call: Call, digest: Digest, login: Login, max_token_age: float
+    requester: Requester,
+    call: Call,
+    digest: Digest,
+    login: Login,
+    max_token_age: float,
+    *,
+    by_get: bool = False,
 ) -> tuple[int, Granted]:
     """The blob's size, from a HEAD or else from a GET of its first byte."""
     habits, path = requester.habits[call.endpoint], f"blobs/{digest}"
-    if not habits.refuses_blob_head:
+    refused = False
+    habits.refuses_blob_head &= time.monotonic() < habits.refuses_blob_head_until
+    if not by_get and not habits.refuses_blob_head:
         # ECR Public gives 401 to every HEAD, and a blob host 403 if its URL is signed for GET alone.
-        tolerate = (401, 403, *HEAD_UNSUPPORTED)
+        # Harbor's proxy cache gives 404 for a blob that it has yet to fetch.
+        tolerate = (400, 401, 403, 404, *HEAD_UNSUPPORTED)
         granted = await requester.request(call, "HEAD", path, login, {}, max_token_age, tolerate)
         await granted.reply.skip()
-        if granted.reply.status == 200 and granted.reply.length is not None:
-            return granted.reply.length, granted
+        length = granted.reply.length
+        if granted.reply.status == 200 and length is not None and digest.allows(length):
+            return length, granted
+        refused = granted.reply.status not in (200, 404)
     call = replace(call, kind="blob_get")
     granted = await requester.request(call, "GET", path, login, {"Range": "bytes=0-0"}, max_token_age, (416,))
     await granted.reply.skip()
     size = 0 if granted.reply.status == 416 else _extent(granted.reply)[1]
     if size is None:
         raise Unavailable(f"{granted.reply.host} does not tell the size of {digest}")
-    habits.refuses_blob_head = True
+    _check_size(granted.reply, digest, size)
+    if refused:
+        habits.refuses_blob_head, habits.refuses_blob_head_until = True, time.monotonic() + HABIT_SECONDS
     return size, granted
+
+
+def _check_size(reply: Reply, digest: Digest, size: int) -> None:
+    if not digest.allows(size):
+        reply.close(keep=False)
+        raise Transient(f"{reply.host} gives a wrong size for {digest}: {size} bytes")
 
 
 def _extent(reply: Reply) -> tuple[int | None, int | None]:
@@ -82,6 +108,9 @@ class BlobStream:
         self._hold_until = 0
         self._unpaced = 0
         self._fruitless = 0
+        self.witness: Witness | None = None
+        self._head = b""  # read, and kept back until the witness has heard of it
+        self._start = start
 
     async def __aenter__(self) -> "BlobStream":
         self.size, self.login_age = await self._open()
@@ -94,8 +123,24 @@ class BlobStream:
     async def __aexit__(self, *_: object) -> None:
         self._close()
 
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while data := await self.read():
+            yield data
+
     async def read(self) -> bytes:
         """The next bytes, about 1 MiB at most; empty at the end."""
+        if not self.witness:
+            return await self._read()
+        wanted = 1 if self._start else min(HEAD_BYTES, self.size)
+        while len(self._head) < wanted and (data := await self._read()):
+            self._head += data
+        if self._head:
+            has_head = not self._start and len(self._head) >= wanted
+            await self.witness(self._repository, self._digest, self._head[:wanted] if has_head else None)
+        data, self._head, self.witness = self._head, b"", None
+        return data
+
+    async def _read(self) -> bytes:
         assert self._stop is not None, "read() before entering"
         while self._position < self._stop:
             try:
@@ -165,6 +210,7 @@ class BlobStream:
                 self._requester, replace(call, kind="blob_head"), self._digest, self._login, math.inf
             )
             return await self._open_at(call)
+        _check_size(reply, self._digest, size)
         if reply.status == 416 and self._position >= size:
             await reply.skip()
             return size, granted.login_age

@@ -22,7 +22,7 @@ from p2pimg.oci.manifest import (
     is_media_type,
 )
 from p2pimg.oci.reference import Repository, parse_target
-from p2pimg.upstream.blobs import HEAD_UNSUPPORTED, BlobStream, measure
+from p2pimg.upstream.blobs import HEAD_UNSUPPORTED, BlobStream, Witness, measure
 from p2pimg.upstream.endpoints import UpstreamRules
 from p2pimg.upstream.permits import Permits, Urgency
 from p2pimg.upstream.requester import Requester
@@ -65,6 +65,7 @@ class Upstreams:
         patience = patience or Patience()
         self._wire = Wire(rules, permits, observe, patience)
         self._requester = Requester(rules, self._wire, patience)
+        self.on_blob_read: Witness | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -118,13 +119,20 @@ class Upstreams:
         return Answer(manifest.descriptor, manifest, granted.login_age)
 
     async def head_blob(
-        self, repository: Repository, digest: Digest, login: Login, *, max_token_age: float
+        self,
+        repository: Repository,
+        digest: Digest,
+        login: Login,
+        *,
+        max_token_age: float,
+        by_get: bool = False,
     ) -> Answer:
+        """`by_get` asks for the blob's first byte instead, since some registries' HEADs are wrong."""
         size, granted = await self._requester.first_answer(
             repository,
             "blob_head",
             Urgency.METADATA,
-            lambda call: measure(self._requester, call, digest, login, max_token_age),
+            lambda call: measure(self._requester, call, digest, login, max_token_age, by_get=by_get),
         )
         return Answer(Descriptor(digest, size), None, granted.login_age)
 
@@ -139,14 +147,18 @@ class Upstreams:
         urgency: Urgency,
         max_token_age: float,
         likely_size: int = 0,
+        is_sample: bool = False,
     ) -> BlobStream:
         """For `async with`. `stop` is exclusive, and may lie beyond the blob's end.
 
-        `likely_size` only sets the request's place in the budget's queue.
+        `likely_size` only sets the request's place in the budget's queue. `on_blob_read` does not hear
+        of a sample, whose bytes go into no blob.
         """
-        return BlobStream(
+        stream = BlobStream(
             self._requester, repository, digest, login, start, stop, urgency, max_token_age, likely_size
         )
+        stream.witness = None if is_sample else self.on_blob_read
+        return stream
 
     async def get_list(
         self, repository: Repository, path_and_query: str, login: Login, *, max_token_age: float = 60.0

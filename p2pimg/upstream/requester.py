@@ -33,6 +33,7 @@ class Habits:
     resting_until: float = 0.0
     ignores_range_until: float = 0.0
     refuses_blob_head: bool = False
+    refuses_blob_head_until: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

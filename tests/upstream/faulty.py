@@ -41,6 +41,7 @@ class Faults:
         default_factory=set
     )  # blobs and manifests, by digest, with one byte changed
     blob_head_status: int | None = None
+    blob_head_size: int | None = None  # instead of the truth
     # Redirects, to a second port that refuses Authorization and re-quoted signatures
     redirect_blobs: bool = False
     redirect_manifests: bool = False
@@ -251,6 +252,8 @@ class FaultyRegistry(Registry):
         if ask.target in self.faults.wrong_bytes:
             middle = len(blob) // 2
             blob = blob[:middle] + bytes([blob[middle] ^ 1]) + blob[middle + 1 :]
+        if ask.kind == "blob_head" and self.faults.blob_head_size is not None:
+            blob = bytes(self.faults.blob_head_size)
         return await super().serve_blob(ask, blob)
 
     async def send(self, ask, response, body):

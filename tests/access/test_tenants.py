@@ -1,0 +1,134 @@
+"""With default settings, a tenant gets nothing of another's by naming a registry that it runs."""
+
+import http.client
+import random
+import ssl
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from p2pimg.demo.images import MIB, Image
+from tests.access.site import Upstream, open_site
+from tests.lab.waiting import wait_for
+from tests.upstream.faulty import Faults, in_thread
+from tests.upstream.test_tls_and_proxies import issue, save
+
+ANN = ("ann", "secret")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """`home` and `named` are in --upstream. Only a client's `ns` names `tenant`."""
+    folder = tmp_path_factory.mktemp("tenants")
+    ca, tls = issue("CA"), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    save(issue("registry", ca), folder / "server.pem")
+    tls.load_cert_chain(folder / "server.pem", folder / "server.key")
+    with in_thread(Upstream(tls=tls)) as (tenant, run):
+        tenant.name, tenant.run = f"127.0.0.1:{tenant.port}", run
+        save(ca, folder / "certs" / tenant.name / "ca.crt")
+        options = f"--certs-dir {folder / 'certs'} --allow-local-upstreams"
+        with open_site(3, folder, {"home": "bearer", "named": ""}, options) as site:
+            site.registries["tenant"] = tenant
+            site["home"].users.update([ANN])
+            yield site
+
+
+@pytest.fixture(autouse=True)
+def mended(site):
+    yield
+    for registry in site.registries.values():
+        registry.faults = Faults()
+
+
+def private_image(site, name, size):
+    site["home"].private[name] = {"ann"}
+    return site["home"].publish(f"{name}:1", size)
+
+
+def forge(registry, name, image, known=0):
+    """It lists the image's layer, of which it knows only the first `known` bytes."""
+    layer = image.layers[0]
+    forged = image.blobs[layer.digest][:known] + random.Random(0).randbytes(layer.size - known)
+    registry.add(name, "1", Image(image.manifest, {**image.blobs, layer.digest: forged}))
+    return forged
+
+
+def received(registry, node, name, digest, headers=None):
+    """What a client with no login gets of a blob, however the response ends."""
+    with node.client(ns=registry.name) as client:
+        try:
+            response = client.request("GET", f"/v2/{name}/blobs/{digest}", headers)
+        except http.client.IncompleteRead as cut:
+            return cut.partial
+    return response.body if response.status < 300 else b""
+
+
+@pytest.mark.parametrize("who", ["tenant", "named"])
+@pytest.mark.parametrize(("size", "known"), [(1000, 0), (3 * MIB, 0), (3 * MIB, 3 * MIB - 8)])
+def test_a_claim_to_a_cached_layer_gets_nothing_on_any_node(site, who, size, known):
+    name = f"warm{who}{size}x{known}"
+    image = private_image(site, name, size)
+    layer = image.layers[0].digest
+    site["home"].pull(site.nodes[0], f"{name}:1", ANN)
+    forge(site[who], name, image, known)
+    for node in site.nodes[::-1]:
+        assert site[who].ask(node, f"{name}/blobs/{layer}", method="HEAD").status == 404
+        assert site[who].ask(node, f"{name}/manifests/1").status == 200
+        for headers in ({}, {"Range": "bytes=500-599"}):
+            assert received(site[who], node, name, layer, headers) == b""
+    assert site["home"].pull(site.nodes[1], f"{name}:1", ANN).size == image.size
+
+
+def test_a_claim_made_before_the_cluster_has_the_layer_gets_nothing_later(site):
+    image, tenant = private_image(site, "planted", 2 * MIB), site["tenant"]
+    layer = image.layers[0].digest
+    forge(tenant, "planted", image, known=MIB // 4)
+    for node in site.nodes:
+        assert tenant.ask(node, f"planted/blobs/{layer}", method="HEAD").status == 200
+    assert len(received(tenant, site.nodes[1], "planted", layer)) < 2 * MIB  # its own bytes, and never all
+    assert site["home"].pull(site.nodes[0], "planted:1", ANN).size == image.size
+    for node in site.nodes:
+        assert received(tenant, node, "planted", layer) == b""
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_get_that_stalls_is_no_proof_of_the_bytes_that_another_registry_then_sends(site, node):
+    name, tenant = f"stalled{node}", site["tenant"]
+    image = private_image(site, name, 3 * MIB)
+    layer = image.layers[0].digest
+    forge(tenant, name, image, known=MIB)
+    tenant.faults.stall_after, sent = MIB, tenant.counts.blob_bytes
+    assert tenant.ask(site.nodes[0], f"{name}/manifests/1").status == 200
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(received, tenant, site.nodes[0], name, layer)
+        wait_for(lambda: tenant.counts.blob_bytes - sent >= MIB, "the tenant's registry to stall")
+        pulling = pool.submit(site["home"].pull, site.nodes[node], f"{name}:1", ANN)
+        time.sleep(0.5)
+        tenant.repositories[name].blobs.clear()
+        tenant.faults.cut_after, tenant.faults.stall_after = 0, None
+        assert pulling.result().size == image.size
+        assert len(waiting.result()) <= MIB
+
+
+def test_a_shared_base_layer_costs_a_second_registry_a_few_samples_once(site):
+    image, tenant = private_image(site, "base", 4 * MIB), site["tenant"]
+    site["home"].pull(site.nodes[0], "base:1", ANN)
+    tenant.counts.reset()
+    for name in ("first", "second"):
+        tenant.add(name, "1", image)
+        pulls = tenant.pull_all((node, f"{name}:1") for node in site.nodes)
+        assert [pull.size for pull in pulls] == [image.size] * 3
+    assert 0 < tenant.counts.blob_bytes < 50_000
+
+
+def test_a_registry_that_sent_a_layer_pays_nothing_more_and_may_then_go_down(site):
+    tenant = site["tenant"]
+    image = tenant.publish("honest:1", 2 * MIB, 1000)
+    tenant.counts.reset()
+    assert [pull.size for pull in tenant.pull_all((n, "honest:1") for n in site.nodes[:2])] == [
+        image.size
+    ] * 2
+    assert (tenant.counts.blob_bytes, tenant.counts.requests["blob_get"]) == (image.size, 3)
+    with tenant.silenced("down"):
+        assert [tenant.pull(node, "honest:1").size for node in site.nodes] == [image.size] * 3
