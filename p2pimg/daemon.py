@@ -25,6 +25,7 @@ from p2pimg.admin.importing.imports import Imports
 from p2pimg.admin.importing.upload import ImportUploads
 from p2pimg.admin.metrics import Metrics
 from p2pimg.admin.operations import Operations
+from p2pimg.admin.pulls.bypass import BypassWatch
 from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.roster import Node
 from p2pimg.cluster.service import Coordinator
@@ -139,6 +140,8 @@ class Daemon:
             if self.content:
                 await self.content.scan()
                 self._start(self.content.run())
+            if settings.containerd_root:
+                self._start(BypassWatch(self.puller, settings.containerd_root).run())
             for service in (
                 parts.coordinators,
                 self.coordinator,
@@ -146,6 +149,7 @@ class Daemon:
                 parts.cache,
                 self.health,
                 self.operations,
+                self.puller.journal,
             ):
                 self._start(service.run())
             self._start(parts.cache.records.run())

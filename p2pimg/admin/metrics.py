@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from p2pimg import __version__
 from p2pimg.admin.conditions import Conditions
+from p2pimg.admin.pulls.metrics import pull_metrics
 from p2pimg.cluster.service import Coordinator
 from p2pimg.pull.puller import Puller
 
@@ -122,4 +123,5 @@ class Metrics:
             ("cache_evictions_total", "Blobs evicted", "", cache.evictions),
             *self._conditions.gauges(),
         ]
-        return (_family(*row) for row in rows)
+        yield from (_family(*row) for row in rows)
+        yield from pull_metrics(self._puller.journal)

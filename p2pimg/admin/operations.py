@@ -15,6 +15,8 @@ from p2pimg.admin.fanout import Fanout
 from p2pimg.admin.preheat.keep_warm import KeepWarm
 from p2pimg.admin.preheat.preheater import Preheater
 from p2pimg.admin.preheat.warmer import Warmer
+from p2pimg.admin.pulls.history import History
+from p2pimg.admin.pulls.messages import ListPulls
 from p2pimg.admin.status.observer import Observer
 from p2pimg.admin.status.overview import Overview
 from p2pimg.cluster.budgets import Budgets
@@ -48,6 +50,7 @@ class Operations:
         admin.add(messages.Remove, housekeeping.remove)
         admin.add(messages.Unpin, housekeeping.unpin)
         admin.add(messages.Purge, housekeeping.purge)
+        admin.add(ListPulls, History(puller, fanout).list_pulls, viewable=True)
 
     def add_routes(self, app: web.Application) -> None:
         self.admin.add_routes(app)

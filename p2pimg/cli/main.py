@@ -11,6 +11,7 @@ COMMANDS = {
     "serve": ("serve", "Run the daemon: a registry mirror that shares layers with its peers"),
     "demo": ("demo", "Pull one image on eight local daemons and show where the bytes came from"),
     "status": ("status", "Show nodes, transfers, caches and each registry's budget"),
+    "pulls": ("pulls", "Show recent pulls, and where their time went"),
     "doctor": ("doctor", "Find what keeps this node from using the mirror, and how to mend it"),
     "preheat": ("preheat", "Put images on nodes before they are needed"),
     "cache": ("cache", "List, remove and unpin cached images"),

@@ -45,6 +45,23 @@ def size(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
+def percent(part: int, whole: int) -> str:
+    """Rounded down, as on the status page, so that 100% means all."""
+    return f"{100 * part // whole if whole else 0}%"
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    units = (("d", 86400), ("h", 3600), ("min", 60))
+    unit, length = next(((unit, length) for unit, length in units if seconds >= 2 * length), ("s", 1))
+    return f"{max(0, seconds) / length:.0f} {unit}"
+
+
+def split_commas(texts: Sequence[str] | None) -> list[str]:
+    """The values of a repeatable option, each of which may be a list."""
+    return [part.strip() for text in texts or () for part in text.split(",") if part.strip()]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

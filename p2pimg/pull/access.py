@@ -21,6 +21,7 @@ from p2pimg.oci.errors import Denied, Error, NotFound, Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
+from p2pimg.oci.stopwatch import stage
 from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.transfer.parts import Parts
 
@@ -217,17 +218,18 @@ class Gate:
             raise Denied(f"{repository} was imported, and is served only to this cluster's nodes")
         if probed or self._is_open(access):
             return item
-        await self.knowledge.need(
-            Question(
-                granted,
-                repository,
-                self._policy.auth_ttl,
-                check_grant,
-                f"{asker}/{key}",  # a missing item says nothing about the login's other requests
-                will_do=lambda stale: self._within_grace(stale, login),
-                has_alternative=another_login_was_granted,
+        with stage("login"):
+            await self.knowledge.need(
+                Question(
+                    granted,
+                    repository,
+                    self._policy.auth_ttl,
+                    check_grant,
+                    f"{asker}/{key}",  # a missing item says nothing about the login's other requests
+                    will_do=lambda stale: self._within_grace(stale, login),
+                    has_alternative=another_login_was_granted,
+                )
             )
-        )
         return probed[0] if probed else item
 
     def _within_grace(self, grant: Fact, login: Login) -> bool:

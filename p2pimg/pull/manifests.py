@@ -16,6 +16,7 @@ from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import MAX_MANIFEST_BYTES, Descriptor, Manifest
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, item_fact, manifest_key, tag_key
+from p2pimg.pull.evicted import Evicted
 from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.pull.origin import Origin
 from p2pimg.transfer.parts import Parts
@@ -35,6 +36,7 @@ class Manifests:
         self._parts, self._knowledge, self._gate, self._origin = parts, knowledge, gate, origin
         self._bodies: OrderedDict[Digest, bytes] = OrderedDict()
         self._bytes = 0
+        self.evicted = Evicted()
         self.relayed: set[Digest] = set()  # being stored, and to be had from a coordinator anyway
         parts.network.handlers.add(GetManifest, self._on_get)
 
@@ -55,8 +57,10 @@ class Manifests:
             return answer.descriptor, answer.login_age
 
         if isinstance(target, Digest):
+            self.evicted.check(target)
             return await self._gate.admit(access, manifest_key(repository, target), probe)
         descriptor, access = await self._gate.admit(access, tag_key(repository, target), probe)
+        self.evicted.check(descriptor.digest)
         key = manifest_key(repository, descriptor.digest)
         if not self._knowledge.get(
             key
@@ -86,7 +90,9 @@ class Manifests:
                 self.relayed.discard(digest)
         elif not self._parts.cache.finished(digest):
             await self.keep(digest, body)
-        return Manifest(digest, descriptor.media_type, body)
+        manifest = Manifest(digest, descriptor.media_type, body)
+        self.evicted.saw(manifest)
+        return manifest
 
     async def held(self, digest: Digest) -> bytes | None:
         """From this node's memory or disk, with no check of access."""

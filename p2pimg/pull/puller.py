@@ -12,6 +12,9 @@ from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate
 from p2pimg.pull.announcer import Announcer
 from p2pimg.pull.blobs import Blobs
+from p2pimg.pull.journal.arrivals import arrivals_of
+from p2pimg.pull.journal.images import ImagePulls
+from p2pimg.pull.journal.journal import Journal
 from p2pimg.pull.knowledge import Knowledge
 from p2pimg.pull.manifests import Manifests
 from p2pimg.pull.origin import Origin
@@ -40,29 +43,34 @@ class Puller:
         self.announcer = Announcer(parts, self.knowledge, self.shares, node)
         self.announcer.can_wait = self.manifests.relayed
         self._prefetcher = Prefetcher(parts, self.blobs)
+        self.evicted = self.manifests.evicted
+        self.journal = Journal(parts.cache, arrivals_of(self.shares))
+        self._pulls = ImagePulls(self.journal)
 
     async def access(self, repository: Repository, login: Login, *, trusted: bool = True) -> Access:
-        return await self.gate.access(repository, login, trusted=trusted)
+        return await self._pulls.logging_in(self.gate.access(repository, login, trusted=trusted))
 
     async def resolve(self, access: Access, target: Digest | str) -> Descriptor:
-        return (await self.manifests.resolve(access, target))[0]
+        return await self._pulls.resolving(access.repository, target, self.manifests.resolve(access, target))
 
     async def manifest(self, access: Access, target: Digest | str) -> Manifest:
-        manifest = await self.manifests.get(access, target)
+        manifest = await self._pulls.reading(access.repository, target, self.manifests.get(access, target))
         self._prefetcher.saw(access.repository, manifest)
         return manifest
 
     async def find_blob(self, access: Access, digest: Digest, *, to_read: bool) -> tuple[Descriptor, Access]:
         size = self._prefetcher.likely_size(access.repository, digest)
         layers = self._prefetcher.layers_after(access.repository, digest)
-        return await self.blobs.admission.admit(access, digest, size, layers, fetch=to_read)
+        admitted = self.blobs.admission.admit(access, digest, size, layers, fetch=to_read)
+        return await self._pulls.finding(access.repository, digest, to_read, admitted)
 
     def read_blob(
         self, access: Access, blob: Descriptor, start: int, stop: int
     ) -> AsyncGenerator[Extent | bytes]:
         """`access` and `blob` are those that `find_blob` gave."""
         self._prefetcher.asked_for(access, blob.digest)
-        return self.blobs.admission.read(access, blob, start, stop)
+        portions = self.blobs.admission.read(access, blob, start, stop)
+        return self._pulls.sending(access.repository, blob, start, stop, portions)
 
     async def hold_blob(self, access: Access, blob: Descriptor) -> None:
         """Returns when this node has the whole of an admitted blob. Raises NoRoom if it does not fit."""

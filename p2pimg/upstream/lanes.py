@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.reference import Repository
+from p2pimg.oci.stopwatch import stage
 from p2pimg.upstream.connection import Connection, Route
 from p2pimg.upstream.permits import Permit, Permits, Urgency
 
@@ -49,10 +50,13 @@ class Lanes:
         idle = [lane for lane in self._idle if lane.registry == repository.registry]
         if idle:
             lane = next((lane for lane in reversed(idle) if lane.leads_to(route)), idle[0])
-            if taken := await self._take_idle(lane, repository, urgency, route, size):
+            with stage("budget"):
+                taken = await self._take_idle(lane, repository, urgency, route, size)
+            if taken:
                 return taken
         if urgency is not Urgency.SPARE:
-            return Lane(repository.registry, await self._permits.acquire(repository, urgency, size))
+            with stage("budget"):
+                return Lane(repository.registry, await self._permits.acquire(repository, urgency, size))
         if (permit := await self._permits.try_acquire(repository, urgency)) is None:
             raise NoSpare(f"no spare connection to {repository.registry}")
         return Lane(repository.registry, permit)

@@ -10,6 +10,7 @@ import msgspec
 
 from p2pimg.oci.errors import Denied, Forbidden, Unavailable
 from p2pimg.oci.login import Login
+from p2pimg.oci.stopwatch import stage
 from p2pimg.upstream.connection import basic
 from p2pimg.upstream.endpoints import Endpoint, authority
 from p2pimg.upstream.headers import Challenge
@@ -72,7 +73,8 @@ class Tokens:
             if slot.failure and slot.failure is not earlier_failure and slot.failure[2] == challenge:
                 raise slot.failure[0](slot.failure[1])
             try:
-                slot.token = await self._fetch(call, login, challenge)
+                with stage("login"):
+                    slot.token = await self._fetch(call, login, challenge)
             except NoSpare:
                 raise
             except (Denied, Unavailable) as error:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +16,7 @@ from p2pimg.oci.errors import Corrupt, Error, Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Reference
+from p2pimg.pull.journal.pull import Pull
 from p2pimg.pull.puller import Access, Puller
 from p2pimg.runtime.pulling.unpack import Unpacker
 
@@ -55,6 +56,10 @@ class _Job:
     ended: float = 0
 
 
+def _digest_of(plan: Plan) -> str:
+    return plan.manifests[0][0] if plan.manifests else ""
+
+
 class Warmer:
     def __init__(self, puller: Puller, unpacker: Unpacker) -> None:
         self._puller, self._cache, self._unpacker = puller, puller.parts.cache, unpacker
@@ -83,7 +88,16 @@ class Warmer:
 
     async def hold(self, plan: Plan, access: Access, pin: str = "") -> None:
         """Returns when this node has all of the image at once. `pin` says why it is to be pinned."""
+        is_whole = all(self._cache.finished(digest) for digest, _ in plan.blobs)
+        with nullcontext() if is_whole else self._recorded(plan, pin or "keep-warm"):
+            await self._hold(plan, access, pin)
+
+    def _recorded(self, plan: Plan, by: str) -> AbstractContextManager[Pull]:
+        return self._puller.journal.job(plan.image, _digest_of(plan), dict(plan.blobs), by)
+
+    async def _hold(self, plan: Plan, access: Access, pin: str) -> None:
         cache, puller = self._cache, self._puller
+        puller.evicted.check(_digest_of(plan))
         missing = sum(size for digest, size in plan.blobs if not cache.finished(digest))
         if missing > cache.limit:
             raise Unavailable(f"the image needs {missing:,} bytes, and --cache-size is {cache.limit:,}")
@@ -127,10 +141,12 @@ class Warmer:
             if not access:
                 access = await self._puller.access(repository, ANONYMOUS)
                 access = access if call.may_read else Access(repository, ())
-            await self.hold(plan, access, PIN if call.pin else "")
-            if call.unpack:
-                job.state = Warmth("unpacking", plan.size)
-                await self.unpack(plan, call.login or ANONYMOUS)
+            with self._recorded(plan, "preheat") as pull:
+                await self._hold(plan, access, PIN if call.pin else "")
+                if call.unpack:
+                    job.state = Warmth("unpacking", plan.size)
+                    with pull.stage("unpack"):
+                        await self.unpack(plan, call.login or ANONYMOUS)
             job.state = Warmth("ready", plan.size)
             log.info("preheated", extra={"image": plan.image})
         except Error as error:

@@ -1,0 +1,97 @@
+"""`p2pimg pulls`: the cluster's recent pulls, and where their time went."""
+
+import time
+from typing import Annotated
+
+from typer import Argument, Option
+
+from p2pimg.admin.patterns import Patterns
+from p2pimg.admin.pulls.messages import ListPulls, Pulls, Query
+from p2pimg.cli import output
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.oci.errors import Invalid
+from p2pimg.oci.quantity import parse_seconds
+from p2pimg.oci.stopwatch import STAGES
+from p2pimg.pull.journal.record import PullRecord
+
+__all__ = ["app"]
+
+app = output.new_app()
+
+
+@app.command()
+def pulls(
+    images: Annotated[list[str] | None, Argument(metavar="[IMAGE]...", show_default=False)] = None,
+    node: Annotated[list[str] | None, Option(metavar="NAME", help="Only this node's. Repeatable.")] = None,
+    slowest: Annotated[bool, Option("--slowest", help="The slowest first, not the newest.")] = False,
+    outcome: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only those that ended so, such as failed. Repeatable.")
+    ] = None,
+    since: Annotated[str | None, Option(metavar="DURATION", help="Only the last 30m, 2h or so.")] = None,
+    limit: Annotated[int, Option(metavar="N", help="How many to show.")] = 20,
+    daemon: DaemonUrl = None,
+    key_file: KeyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the cluster's recent pulls: how each ended, where its bytes came from and where its time went.
+
+    IMAGE is a name, a repository, the start of a digest, or a pattern with * and ?. Times are in seconds.
+
+    \b
+    Examples:
+      p2pimg pulls
+      p2pimg pulls --slowest ghcr.io/org/trainer:v7
+      p2pimg pulls --node gpu-07 --outcome failed --since 2h 'ghcr.io/org/*'
+    """
+    Patterns(images or [])
+    try:
+        seconds = 0 if since is None else parse_seconds(since)
+    except Invalid as error:
+        raise Invalid(f"--since: {error}") from None
+    if since is not None and not seconds:
+        raise Invalid("--since: it must be above 0")
+    nodes = output.split_commas(node)
+    if node and not nodes:
+        raise Invalid("--node is empty; leave it out to see every node")
+    outcomes = [name.lower() for name in output.split_commas(outcome)]
+    found = Connection(daemon, key_file).ask(
+        ListPulls(Query(images or [], outcomes, seconds, slowest, limit), nodes), timeout=120
+    )
+    if as_json:
+        output.print_json(found)
+    else:
+        _print(found)
+
+
+def _print(found: Pulls) -> None:
+    if found.pulls:
+        header = ["BEGAN", "NODE", "IMAGE", "DIGEST", "OUTCOME", "TIME", *map(str.upper, STAGES)]
+        output.print_table([*header, "BYTES FROM", "SLOWEST PEER"], map(_row, found.pulls))
+    else:
+        output.say("No pull is on record that matches.")
+    if len(found.pulls) < found.total:
+        output.say(f"... and {found.total - len(found.pulls):,} more: --limit shows them")
+    errors: dict[tuple[str, str], dict[str, None]] = {}
+    for record in (record for record in found.pulls if record.error):
+        errors.setdefault((record.image, record.error), {})[record.node] = None
+    for (image, error), nodes in errors.items():
+        output.say(f"{image} on {', '.join(nodes)}: {error}")
+    output.name_troubles("skipped", found.unreachable)
+
+
+def _row(record: PullRecord) -> list[str]:
+    outcome = record.outcome if record.by in ("client", "containerd") else f"{record.outcome} ({record.by})"
+    if record.outcome == "running" and record.size:
+        outcome += f" {output.percent(record.held, record.size)}"
+    sources = sorted(record.bytes.items(), key=lambda source: -source[1])
+    return [
+        f"{output.duration(time.time() - record.began)} ago",
+        record.node,
+        "-" if record.image == record.digest else record.image,
+        record.digest[:19] or "-",
+        outcome,
+        f"{record.seconds:.2f}" if record.stages else "-",
+        *(f"{seconds:.2f}" if (seconds := record.stages.get(stage, 0)) >= 0.005 else "-" for stage in STAGES),
+        ", ".join(f"{source} {output.size(count)}" for source, count in sources) or "-",
+        record.slowest_peer_name or record.slowest_peer or "-",
+    ]
