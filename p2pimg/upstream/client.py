@@ -24,6 +24,7 @@ from p2pimg.oci.manifest import (
 from p2pimg.oci.reference import Repository, parse_target
 from p2pimg.upstream.blobs import HEAD_UNSUPPORTED, BlobStream, Witness, measure
 from p2pimg.upstream.endpoints import UpstreamRules
+from p2pimg.upstream.hub import HubClient, HubFile
 from p2pimg.upstream.permits import Permits, Urgency
 from p2pimg.upstream.requester import Requester
 from p2pimg.upstream.wire import Call, Observer, Patience, Reply, Wire
@@ -65,6 +66,7 @@ class Upstreams:
         patience = patience or Patience()
         self._wire = Wire(rules, permits, observe, patience)
         self._requester = Requester(rules, self._wire, patience)
+        self.hub = HubClient(rules, self._wire, patience)
         self.on_blob_read: Witness | None = None
 
     async def __aenter__(self) -> Self:
@@ -132,7 +134,9 @@ class Upstreams:
             repository,
             "blob_head",
             Urgency.METADATA,
-            lambda call: measure(self._requester, call, digest, login, max_token_age, by_get=by_get),
+            lambda call: measure(
+                self._requester_for(repository), call, digest, login, max_token_age, by_get=by_get
+            ),
         )
         return Answer(Descriptor(digest, size), None, granted.login_age)
 
@@ -154,11 +158,15 @@ class Upstreams:
         `likely_size` only sets the request's place in the budget's queue. `on_blob_read` does not hear
         of a sample, whose bytes go into no blob.
         """
+        requester = self._requester_for(repository)
         stream = BlobStream(
-            self._requester, repository, digest, login, start, stop, urgency, max_token_age, likely_size
+            requester, repository, digest, login, start, stop, urgency, max_token_age, likely_size
         )
         stream.witness = None if is_sample else self.on_blob_read
         return stream
+
+    def _requester_for(self, repository: Repository) -> Requester:
+        return self.hub.requester_for(repository) if isinstance(repository, HubFile) else self._requester
 
     async def get_list(
         self, repository: Repository, path_and_query: str, login: Login, *, max_token_age: float = 60.0

@@ -11,6 +11,7 @@ from yarl import URL
 
 from p2pimg.oci.errors import Forbidden, Invalid, quote
 from p2pimg.oci.login import ANONYMOUS, Login
+from p2pimg.oci.model import HUB
 from p2pimg.oci.reference import DOCKER_HUB, Repository
 from p2pimg.upstream.certificates import Tls
 from p2pimg.upstream.guard import Local, check_address, locality
@@ -117,7 +118,10 @@ class UpstreamRules:
         if self.allow and not any(fnmatchcase(registry, pattern.lower()) for pattern in self.allow):
             raise Forbidden(f"registry {registry} is not allowed on this node: see --allow-registry")
         host = "registry-1.docker.io" if registry == DOCKER_HUB else registry
-        endpoints = self.inherited(registry) or [Endpoint.parse(registry, f"https://{host}", named=False)]
+        inherited = (
+            () if registry == HUB else self.inherited(registry)
+        )  # a hub's token is for no image mirror
+        endpoints = inherited or [Endpoint.parse(registry, f"https://{host}", named=False)]
         for endpoint in endpoints:
             self.reach(endpoint, endpoint.root)
         return endpoints

@@ -18,10 +18,11 @@ from p2pimg.oci.reference import Repository
 from p2pimg.upstream.certificates import Certificates
 from p2pimg.upstream.connection import NETWORK_ERRORS, Route, describe
 from p2pimg.upstream.endpoints import Endpoint, Origin, UpstreamRules, authority, origin_of
-from p2pimg.upstream.headers import parse_date, parse_quota, parse_retry_after
+from p2pimg.upstream.headers import parse_date, parse_retry_after
 from p2pimg.upstream.lanes import Lane, Lanes
 from p2pimg.upstream.permits import Permits, Urgency
 from p2pimg.upstream.proxies import Proxies
+from p2pimg.upstream.rate_limit import parse_rate_limit
 from p2pimg.upstream.recent import Recent
 
 MAX_REDIRECTS = 10
@@ -194,18 +195,19 @@ class Wire:
             response.close()
             raise Unavailable(f"{authority(request.url)} sent a malformed Content-Length") from None
         self._observe(call.repository.registry, call.kind, reply.status)
+        quota = parse_rate_limit(reply.headers)
         if reply.status in (429, 503):
             # A date is measured against the registry's clock, as this node's may be off.
             now = parse_date(reply.headers.get("Date")) or time.time()
             retry_after = parse_retry_after(reply.headers.get("Retry-After"), now)
+            retry_after = quota.pause if retry_after is None else retry_after
             if not call.has_alternative:
                 lane.permit.throttled(retry_after)
             await reply.skip()
             raise Throttled(retry_after)
-        lane.permit.answered(
-            parse_quota(reply.headers.get("ratelimit-remaining")),
-            parse_quota(reply.headers.get("ratelimit-limit")),
-        )
+        lane.permit.answered(quota.remaining, quota.limit)
+        if quota.pause and not call.has_alternative:  # the next request would only be refused
+            lane.permit.throttled(quota.pause)
         return reply
 
     async def _route(self, endpoint: Endpoint, url: URL) -> Route:
