@@ -15,7 +15,8 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import charts, report, results
-from benchmarks.cases import Case, all_cases
+from benchmarks.case import Case
+from benchmarks.cases import SUITES, all_cases
 from tests.lab.needs import CHECKOUT
 
 # These have a command line and a report of their own.
@@ -59,10 +60,22 @@ def run_cases(cases: dict[str, Case], given: argparse.Namespace) -> list[str]:
         if errors or len(runs) < given.repeats:
             failures.append(" ".join([f"{name} ({contender})", *errors[:1]]))
 
+    def wanted(name: str, contender: str) -> bool:
+        if given.contenders:
+            return contender in given.contenders
+        return not given.suite or contender in ("p2pimg", *SUITES[given.suite][name])
+
+    # A lone direct pull only waits for its link, so all of them are timed at once, before anything else runs.
+    jobs = [(name, who) for name, case in cases.items() for who in case.contenders if wanted(name, who)]
+    idle = {name: who for name, who in jobs if cases[name].prepares_idly}
+    with ThreadPoolExecutor(len(idle) or 1) as pool:
+        for name, contender in idle.items():
+            pool.submit(run_case, name, cases[name], contender, repeats=0)
+
     together = []
     for name, case in cases.items():
         for contender in case.contenders:
-            if given.contenders and contender not in given.contenders:
+            if not wanted(name, contender):
                 continue
             if contender in case.slow_baselines:
                 together.append((name, contender))
@@ -71,8 +84,6 @@ def run_cases(cases: dict[str, Case], given: argparse.Namespace) -> list[str]:
         print(f"\n{report.table(name, case)}", flush=True)
     if together:
         print(f"{len(together)} baselines that only wait for their links now run side by side.", flush=True)
-        for name, contender in together:
-            run_case(name, cases[name], contender, repeats=0)  # the lone pulls first, undisturbed
         with ThreadPoolExecutor(len(together)) as pool:
             finished = pool.map(lambda job: run_case(job[0], cases[job[0]], job[1], given.repeats), together)
             for (name, contender), runs in zip(together, finished, strict=True):
@@ -88,13 +99,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:16}{about}" for name, about in known.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:18}{about}" for name, about in known.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     contenders = sorted({contender for case in all_cases().values() for contender in case.contenders})
     add("--only", nargs="+", metavar="CASE", default=["*"], help="names or patterns, such as 'cold-*'")
     add("--skip", nargs="+", metavar="CASE", default=[], help="names or patterns to leave out")
+    add("--suite", choices=SUITES, help="a group of cases, with only the baselines that their targets need")
     add("--contenders", nargs="+", choices=contenders, help="default: all that a case has")
     add("--repeats", type=int, default=3)
     add("--append", action="store_true", help="add to the saved runs instead of replacing them")
@@ -107,7 +119,7 @@ def main() -> None:
 
     def chosen(name: str) -> bool:
         only, skip = (any(fnmatch.fnmatch(name, one) for one in each) for each in (given.only, given.skip))
-        return only and not skip and not given.report
+        return only and not skip and (not given.suite or name in SUITES[given.suite]) and not given.report
 
     if given.small:
         results.OUT /= "small"

@@ -1,172 +1,40 @@
-"""The cases that `make bench` runs, and what each should show."""
+"""The cases that `make bench` runs, and what each should show. The rollouts are in `rollout_cases`."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
 
-from benchmarks import loopback, real_image, rollout
+from benchmarks import loopback, peer, real_image, small_pulls
+from benchmarks.case import BUSY, LOOP, Case, Figure
 from benchmarks.results import Figures
-from benchmarks.scenario import SIX_LAYERS, Scenario
+from benchmarks.rollout_cases import rollout_cases
 from tests.lab.images import GIB
 
-ALL = ("p2pimg", "torrent", "cache", "direct")
-SCALING = {"cold-2": 2, "cold-4": 4, "cold-8": 8, "cold-16": 16}
-"""The cases behind the charts, with their numbers of nodes."""
-
-LIMIT_MBIT = 24
-_LIMIT = f"{LIMIT_MBIT * 1000 // 8}kB"
-
-
-class Figure(NamedTuple):
-    label: str
-    path: str
-    """Keys into a run's JSON, joined by dots. A list at the end stands for its largest item."""
-    at_most: float | None = None
-    at_least: float | None = None
-
-
-@dataclass(frozen=True)
-class Case:
-    about: str
-    settings: Figures
-    contenders: Mapping[str, Callable[[], Figures]]
-    figures: tuple[Figure, ...]
-    """Shown for each contender that has them. Targets are for p2pimg alone."""
-    slow_baselines: tuple[str, ...] = ()
-    """Contenders that take a link's time once per node and little processor, and so can run side by side."""
-    prepare: Callable[[], object] = lambda: None
-
-
-def _ratio(at_most: float | None = None) -> Figure:
-    return Figure("slowest node over one direct pull", "ratio", at_most)
-
-
-def _copies(at_most: float | None = None) -> Figure:
-    return Figure("copies from the registry", "registry.copies", at_most)
-
-
-_BUSY = Figure("share of the processors in use", "machine_busy")
-
-
-def _rollouts(shrink: float) -> dict[str, Case]:
-    def case(
-        name: str, about: str, scenario: Scenario, who: tuple[str, ...], *figures: Figure
-    ) -> tuple[str, Case]:
-        if shrink < 1:
-            layers = tuple(size * shrink for size in scenario.layers)
-            scenario = dataclasses.replace(scenario, nodes=min(scenario.nodes, 4), layers=layers)
-
-        def alone() -> float:
-            return rollout.direct_pull_seconds(scenario.alone())
-
-        def run(contender: str) -> Figures:
-            return rollout.with_ratios(rollout.measure(scenario, contender, f"{name}-{contender}"), alone())
-
-        contenders = {contender: functools.partial(run, contender) for contender in who}
-        shown = (Figure("slowest node, s", "slowest"), *figures, _BUSY)
-        slow = ("cache", "direct") if name in SCALING else ()
-        return name, Case(about, dataclasses.asdict(scenario), contenders, shown, slow, alone)
-
-    ours, swarms = ALL[:1], ALL[:2]
-    cold = "nodes at 25 Mbit/s, a cold 60 MiB image of six layers"
-    return dict(
-        [
-            *(case(f"cold-{n}", f"{n} {cold}", Scenario(n), ALL, _ratio(), _copies()) for n in (2, 4, 8)),
-            case(
-                "cold-16",
-                f"16 {cold}",
-                Scenario(16),
-                ALL,
-                _ratio(1.2),
-                _copies(1.05),
-                Figure("manifest GETs", "registry.manifest_gets", 1),
-                Figure("requests to the registry", "registry.requests"),
-                Figure("connections to the registry", "registry.connections"),
-                Figure("share of bytes through the swarm", "share.swarm", at_least=0.8),
-            ),
-            # Pulling directly would take 48 times 63 seconds.
-            case(
-                "cold-48",
-                "48 nodes at 8 Mbit/s, the same image",
-                Scenario(48, 8),
-                swarms,
-                _ratio(1.3),
-                _copies(),
-            ),
-            case(
-                "fast-link",
-                "4 nodes at 400 Mbit/s, the same image sixteen times as large",
-                Scenario(4, 400, tuple(16 * size for size in SIX_LAYERS)),
-                ours,
-                _ratio(1.2),
-                _copies(1.05),
-            ),
-            case(
-                "mesh",
-                "12 nodes at 25 Mbit/s, the same image, under the rules for a large swarm",
-                Scenario(12, mesh=True),
-                ours,
-                _ratio(),
-                _copies(),
-            ),
-            case(
-                "slow-node",
-                "cold-16, one node with a third of the uplink",
-                Scenario(slow_nodes=1),
-                swarms,
-                Figure("slowest other node over one direct pull", "ratio_of_others", 1.35),
-            ),
-            case(
-                "small-layers",
-                "4 nodes at 50 Mbit/s, 30 cold layers of 400 KiB",
-                Scenario(4, 50, (400 / 1024,) * 30),
-                ALL,
-                _ratio(1.5),
-                _copies(),
-            ),
-            case(
-                "slow-registry",
-                "cold-16, each registry connection limited to a quarter of the link",
-                Scenario(connection_rate=25 / 4),
-                ours,
-                _ratio(1),
-                _copies(),
-                Figure("most connections open at once", "registry.most_open"),
-            ),
-            case(
-                "warm",
-                "one node holds a 40 MiB layer and 11 more pull it, at 25 Mbit/s",
-                Scenario(12, layers=(40,), warm_nodes=1),
-                ours,
-                _ratio(),
-                _copies(0),
-                Figure("copies uploaded by the holder", "uploaded_copies.0", 2),
-            ),
-            case(
-                "zones",
-                "cold-16 in two zones",
-                Scenario(zones=2),
-                swarms,
-                _ratio(),
-                _copies(),
-                Figure("copies crossing between the zones", "copies_between_zones"),
-            ),
-            *(
-                case(
-                    f"{way}load-limit",
-                    f"4 nodes at 100 Mbit/s, a cold 30 MiB layer, --{way}load-limit at {LIMIT_MBIT} Mbit/s",
-                    Scenario(4, 100, (30,), options=(f"--{way}load-limit", _LIMIT)),
-                    ours,
-                    Figure(f"highest {way}load of any node in 2 s, Mbit/s", f"peak_mbit.{way}"),
-                )
-                for way in ("up", "down")
-            ),
-        ]
-    )
+SUITES: dict[str, dict[str, tuple[str, ...]]] = {
+    "transfer": {
+        **dict.fromkeys(("peer", "two-layers", "fast-link-warm", "cold-16", "cold-48", "no-room"), ()),
+        "fast-link": ("floor",),
+        **dict.fromkeys(("slow-node", "small-layers", "slow-registry", "zones", "warm"), ("released",)),
+        "far-apart": ("http",),
+        "heap-17": (),
+    },
+    "overload": dict.fromkeys(
+        (
+            "crowd",
+            "crowd-one-core",
+            "crowd-200",
+            "crowd-casualties",
+            "starved",
+            "pausing",
+            "flapping",
+            "many-images",
+        ),
+        (),
+    ),
+}
+"""Groups of cases, each with only those baselines that its targets need."""
 
 
 def _real_image() -> Case:
@@ -187,14 +55,47 @@ def _real_image() -> Case:
         (
             Figure("image, MiB", "image_mib"),
             Figure("slowest node, s", "slowest"),
-            _ratio(),
+            Figure("slowest node over one direct pull", "ratio"),
             Figure("copies from the registry", "copies"),
             Figure("written by a node's containerd, MiB", "containerd_written_mib"),
             Figure("written by a node's daemon, MiB", "daemon_written_mib"),
-            _BUSY,
+            BUSY,
         ),
         prepare=alone,
     )
+
+
+def _between_peers(shrink: float) -> dict[str, Case]:
+    def case(about: str, layers: list[float], hashing: bool, *figures: Figure) -> Case:
+        layers = [size * shrink for size in layers]
+        contenders = {
+            "p2pimg": lambda: peer.daemons(layers, hashing),
+            "released": lambda: peer.daemons(layers, hashing, released=True),
+            "floor": lambda: peer.bare_loop(layers, hashing),
+        }
+        shown = (
+            Figure("MiB/s", "mib_per_second"),
+            Figure("processor s/GiB in the receiver", "receiver_cpu_per_gib"),
+            Figure("processor s/GiB in the holder", "holder_cpu_per_gib"),
+        )
+        return Case(about, {"layers": layers}, contenders, (*shown, *figures, LOOP, BUSY))
+
+    one = case(
+        "one peer to one client, unshaped, 1.5 GiB; it should outrun containerd's unpacking of gzip",
+        [1536],
+        True,
+        Figure("the receiver's processor time over the floor's", "receiver_over_floor", 1.4),
+        Figure("MiB/s after decompression", "unpacked_mib_per_second"),
+    )
+    two = case(
+        "the same as two layers at once, to a client that does not hash",
+        [768, 768],
+        False,
+        Figure("cores that the receiver uses", "receiver_cores", at_least=1),
+        Figure("its busiest thread's share of that", "busiest_thread_share"),
+    )
+    unpacking = {**one.contenders, "unpacking": real_image.unpacking}
+    return {"peer": dataclasses.replace(one, contenders=unpacking), "two-layers": two}
 
 
 def _on_loopback(shrink: float) -> dict[str, Case]:
@@ -205,25 +106,12 @@ def _on_loopback(shrink: float) -> dict[str, Case]:
         return int(amount * shrink)
 
     heap = (Figure("idle heap, MiB", "idle_mib", 80), Figure("peak heap, MiB", "peak_mib", 200))
-    peer = {"size": sized(1.5 * GIB)}
     return {
-        "peer": Case(
-            "one peer to one client, unshaped, 1.5 GiB; it should outrun containerd's unpacking of gzip",
-            peer,
-            {"p2pimg": lambda: loopback.peer_to_peer(**peer), "unpacking": real_image.unpacking},
-            (
-                Figure("MiB/s", "mib_per_second"),
-                Figure("MiB/s after decompression", "unpacked_mib_per_second"),
-                Figure("processor s/GiB in the receiving daemon", "receiver_cpu_per_gib", 5),
-                Figure("processor s/GiB in the holder", "holder_cpu_per_gib"),
-                _BUSY,
-            ),
-        ),
-        "heap-4": case(
-            "a 4 GiB layer through two daemons", loopback.heap, {"size": sized(4 * GIB), "nodes": 2}, *heap
-        ),
         "heap-17": case(
-            "a 17 GB layer through one daemon", loopback.heap, {"size": sized(17e9), "nodes": 1}, *heap
+            "a 17 GB layer through a daemon, to its client and a peer",
+            loopback.heap,
+            {"size": sized(17e9), "nodes": 2},
+            *heap,
         ),
         "cached-blob": case(
             "a cached 1 GiB blob to a local client that checks its SHA-256",
@@ -240,6 +128,23 @@ def _on_loopback(shrink: float) -> dict[str, Case]:
             Figure("median, ms", "median_ms"),
             Figure("99th percentile, ms", "p99_ms", 5),
         ),
+        "flapping": case(
+            "two nodes make 20 small pulls while three coordinators each run for 0.3 s in every 5 s",
+            small_pulls.past_sick_coordinators,
+            {"pulls": max(2, sized(20))},
+            Figure("failed pulls", "failed_pulls", 0),
+            Figure("all the pulls, s", "seconds"),
+            Figure("over the time with frozen coordinators", "over_frozen", 1),
+            Figure("copies from the registry", "copies", 1.1),
+        ),
+        "many-images": case(
+            "20,000 pulls of distinct small images through a cache of 8 MiB",
+            small_pulls.through_a_small_cache,
+            {"pulls": sized(20_000)},
+            Figure("failed pulls", "failed_pulls", 0),
+            Figure("heap after a quarter, MiB", "heap_mib_by_quarter.0"),
+            Figure("heap after the last over that", "growth", 1.1),
+        ),
         "restart": case(
             "a restart after kill -9 with 10,000 blobs stored",
             loopback.restart,
@@ -253,4 +158,9 @@ def _on_loopback(shrink: float) -> dict[str, Case]:
 
 def all_cases(shrink: float = 1) -> dict[str, Case]:
     """`shrink` scales sizes down, to try the benchmarks themselves."""
-    return {**_rollouts(shrink), "real-image": _real_image(), **_on_loopback(shrink)}
+    return {
+        **rollout_cases(shrink),
+        "real-image": _real_image(),
+        **_between_peers(shrink),
+        **_on_loopback(shrink),
+    }

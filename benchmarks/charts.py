@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import results
-from benchmarks.cases import SCALING
 from benchmarks.report import values
+from benchmarks.rollout_cases import SCALING
 
 # Colours and markers both differ, for readers who can't tell the colours apart.
 LINES = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import random
 import sys
@@ -9,13 +10,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
 
+from benchmarks import floor, troubles
 from benchmarks.scenario import IMAGE, Site
 from tests.lab.client import Pull
 from tests.lab.daemon import Daemon, as_mesh, cluster
+from tests.lab.host import Word
 from tests.lab.process import Process
 from tests.lab.pulls import Direct, Pulls, Source, pull_together
 from tests.lab.registry import Registry
+from tests.lab.waiting import wait_for
 
 TORRENT_NEIGHBOURS = 3
 """Each node dials this many, and so has about twice as many."""
@@ -24,9 +30,15 @@ TORRENT_NEIGHBOURS = 3
 @dataclass
 class Entry:
     run: Callable[[], list[Pull]]
+    """Gives the pull of every node that was not warm or struck down."""
     processes: Sequence[Process] = ()
     """Those whose processor time and heap count against the contender."""
     daemons: Sequence[Daemon] = ()
+
+
+def _pulls(site: Site, sources: Sequence[Source], shared: bool = True) -> Pulls:
+    scenario = site.scenario
+    return Pulls(sources, IMAGE, timeout=scenario.patience(shared), hashing=scenario.hashing_clients)
 
 
 @contextmanager
@@ -34,35 +46,118 @@ def _clients(site: Site, sources: Sequence[Source]) -> Iterator[Callable[[], lis
     warm = site.scenario.warm_nodes
     if warm:
         pull_together(sources[:warm], IMAGE)
-    with Pulls(sources[warm:], IMAGE, timeout=site.scenario.patience()) as pulls:
+    with _pulls(site, sources[warm:], shared=False) as pulls:
+        yield pulls.run
 
-        def run() -> list[Pull]:
-            pulls.start()
-            return pulls.wait()
 
-        yield run
+def _fill_containerd_store(root: Path, site: Site) -> None:
+    folder = root / "io.containerd.content.v1.content" / "blobs" / "sha256"
+    folder.mkdir(parents=True)
+    for blob in (site.image.manifest, *site.image.blobs):
+        path = folder / blob.digest.removeprefix("sha256:")
+        if isinstance(blob.source, Path) and blob.source.stat().st_dev == folder.stat().st_dev:
+            path.hardlink_to(blob.source)
+        else:
+            path.write_bytes(blob.data)
 
 
 @contextmanager
-def daemons_on(site: Site) -> Iterator[list[Daemon]]:
+def daemons_on(site: Site, released: bool = False) -> Iterator[list[Daemon]]:
+    """Those of warm nodes hold the image."""
     scenario = site.scenario
-    zones = {index: ("--zone", zone) for index in range(scenario.nodes) if (zone := scenario.zone_of(index))}
+    if released and scenario.mesh:
+        sys.exit("The release can't be made to follow the rules for a large swarm.")
+    own: dict[int, list[Word]] = {index: [] for index in range(scenario.nodes)}
+    roots = [site.folder / f"containerd{index}" for index in own]
+    for index, options in own.items():
+        if zone := scenario.zone_of(index):
+            options += ["--zone", zone]
+        if scenario.transport and not released:
+            options += ["--transport", scenario.transport]
+        if scenario.cache_size:
+            options += ["--cache-size", f"{int(scenario.cache_size * 1024)}KiB"]
+        if scenario.containerd_store:
+            roots[index].mkdir()
+            options += [
+                "--containerd-root",
+                roots[index],
+                "--containerd-config",
+                roots[index] / "config.toml",
+            ]
+    warm_roots = roots[: scenario.warm_nodes]
+    for root in warm_roots if scenario.containerd_store == "found" else ():
+        _fill_containerd_store(root, site)
     with cluster(
         site.nodes,
         site.folder,
         {site.registry.name: site.url},
         options=scenario.options,
-        node_options=zones,
+        node_options=own,
         coordinators=scenario.coordinators,
         env=as_mesh(site.folder) if scenario.mesh else None,
+        released=own if released else (),
     ) as daemons:
+        warm = daemons[: scenario.warm_nodes]
+        if warm and scenario.containerd_store != "found":
+            pull_together(warm, IMAGE, timeout=scenario.patience())
+        if scenario.containerd_store == "pulled":
+            for root in warm_roots:
+                _fill_containerd_store(root, site)
+            wait_for(
+                lambda: all(daemon.metric("p2pimg_cache_bytes") < site.image.size / 10 for daemon in warm),
+                "the warm daemons' copies to give way to containerd's",
+                timeout=300,
+            )
         yield daemons
 
 
 @contextmanager
-def p2pimg(site: Site) -> Iterator[Entry]:
-    with daemons_on(site) as daemons, _clients(site, daemons) as run:
-        yield Entry(run, [daemon.process for daemon in daemons], daemons)
+def p2pimg(site: Site, released: bool = False) -> Iterator[Entry]:
+    with daemons_on(site, released) as daemons:
+        pullers = daemons[site.scenario.warm_nodes :]
+        with _pulls(site, pullers) as pulls:
+
+            def run() -> list[Pull]:
+                with troubles.starved(site.scenario, daemons), troubles.pausing(site.scenario.pause, daemons):
+                    pulls.start()
+                    lost = troubles.strike(site, daemons)
+                    return pulls.wait([daemon for daemon in pullers if daemon not in lost])
+
+            yield Entry(run, [daemon.process for daemon in daemons], daemons)
+
+
+@contextmanager
+def _holder(site: Site) -> Iterator[str]:
+    """The last warm node as a bare file server. Gives its address."""
+    node = site.nodes[site.scenario.warm_nodes - 1]
+    with floor.holder(node, site.folder / "holder", IMAGE, site.image) as (address, _):
+        yield address
+
+
+@contextmanager
+def chain(site: Site) -> Iterator[Entry]:
+    """The floor: each node passes on to the next what it receives, from the registry or from a warm node."""
+    nodes = site.nodes[site.scenario.warm_nodes :]
+    with ExitStack() as stack:
+        source = stack.enter_context(_holder(site)) if site.scenario.warm_nodes else urlsplit(site.url).netloc
+        loops, clients = [], []
+        for node in nodes:
+            takers = 1 if node is nodes[-1] else 2
+            source, process = stack.enter_context(floor.relay(node, site.folder / node.name, source, takers))
+            loops.append(process)
+            clients.append(Direct(node, f"http://{source}"))
+        yield Entry(stack.enter_context(_pulls(site, clients)).run, loops)
+
+
+@contextmanager
+def http(site: Site) -> Iterator[Entry]:
+    """Plain HTTP between nodes: every client pulls straight from a warm node."""
+    if not site.scenario.warm_nodes:
+        sys.exit("The plain HTTP baseline needs a warm node.")
+    with _holder(site) as address:
+        clients = [Direct(node, f"http://{address}") for node in site.nodes[site.scenario.warm_nodes :]]
+        with _pulls(site, clients, shared=False) as pulls:
+            yield Entry(pulls.run)
 
 
 @contextmanager
@@ -129,4 +224,12 @@ def torrent(site: Site) -> Iterator[Entry]:
         yield Entry(run, peers)
 
 
-CONTENDERS = {"p2pimg": p2pimg, "direct": direct, "cache": cache, "torrent": torrent}
+CONTENDERS = {
+    "p2pimg": p2pimg,
+    "released": functools.partial(p2pimg, released=True),
+    "floor": chain,
+    "http": http,
+    "direct": direct,
+    "cache": cache,
+    "torrent": torrent,
+}

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.meters import MachineLoad, Sampler
+from benchmarks.meters import Sampler
 from benchmarks.results import Figures
 from benchmarks.scenario import IMAGE
 from benchmarks.synthetic import SyntheticRegistry
@@ -43,8 +43,8 @@ http {{
 
 
 @contextmanager
-def _daemons(
-    name: str, count: int, size: int, *options: str
+def daemons_for(
+    name: str, count: int, size: int, *options: str, released: bool = False
 ) -> Iterator[tuple[SyntheticRegistry, list[Daemon]]]:
     """Clustered even when there is one, so that the swarm is loaded. Each has room for `size` bytes."""
     room = size + GIB
@@ -52,13 +52,15 @@ def _daemons(
         if shutil.disk_usage(folder).free < count * room:
             sys.exit(f"This needs {count * room / 1e9:.0f} GB free in {folder.parent}; TMPDIR moves it.")
         options += ("--cache-size", f"{2 * room // MIB}MiB")
-        with cluster(count, folder, registry.upstreams, options=options) as daemons:
+        with cluster(
+            count, folder, registry.upstreams, options=options, released=range(count * released)
+        ) as daemons:
             yield registry, daemons
 
 
 def heap(size: int, nodes: int) -> Figures:
-    """Peak heap while one cold layer passes. With two nodes, one reads the registry and one the swarm."""
-    with _daemons("heap", nodes, size) as (registry, daemons):
+    """Peak heap while one cold layer passes. With two nodes, one reads the registry and serves the other."""
+    with daemons_for("heap", nodes, size) as (registry, daemons):
         image = registry.add(IMAGE, [size])
         time.sleep(SETTLE_SECONDS)
         with Sampler(lambda: [daemon.process.heap_bytes() / MIB for daemon in daemons], 0.02) as heaps:
@@ -70,29 +72,6 @@ def heap(size: int, nodes: int) -> Figures:
             "seconds": max(pull.seconds for pull in pulls),
             "copies": registry.blob_bytes / image.size,
             "received": [daemon.received() for daemon in daemons],
-        }
-
-
-def peer_to_peer(size: int) -> Figures:
-    """One daemon holds a layer; the client of another pulls it."""
-    with _daemons("peer", 2, size) as (registry, daemons):
-        holder, receiver = daemons
-        registry.add(IMAGE, [size])
-        pull_together([holder], IMAGE, timeout=PATIENCE)
-        time.sleep(SETTLE_SECONDS)
-        registry.blob_bytes = 0
-        before = [daemon.process.cpu_seconds() for daemon in daemons]
-        with MachineLoad() as machine, Sampler(receiver.process.heap_bytes, 0.05) as heaps:
-            [pull] = pull_together([receiver], IMAGE, timeout=PATIENCE)
-        spent = [daemon.process.cpu_seconds() - start for daemon, start in zip(daemons, before, strict=True)]
-        return {
-            "mib_per_second": size / MIB / pull.seconds,
-            "holder_cpu_per_gib": spent[0] * GIB / size,
-            "receiver_cpu_per_gib": spent[1] * GIB / size,
-            "receiver_heap_mib": max(heaps.values) / MIB,
-            "received": receiver.received(),
-            "registry_bytes": registry.blob_bytes,
-            "machine_busy": machine.busy,
         }
 
 
@@ -119,7 +98,7 @@ def _timed(action: Callable[[], object]) -> float:
 
 def cached_blob(size: int, rounds: int = 5) -> Figures:
     """The same client reads and hashes the same blob from the daemon and from nginx, in turns."""
-    with _daemons("cached", 1, 2 * size) as (registry, [daemon]):
+    with daemons_for("cached", 1, 2 * size) as (registry, [daemon]):
         [layer] = registry.add(IMAGE, [size]).layers
         folder = daemon.folder.with_name("nginx")
         copy = folder / "files" / "v2" / REPOSITORY / "blobs" / layer.digest
@@ -140,7 +119,7 @@ def cached_blob(size: int, rounds: int = 5) -> Figures:
 
 def cached_tag(requests: int) -> Figures:
     """HEAD requests for a known tag, one after another on one connection, timed in the client."""
-    with _daemons("tag", 1, 0) as (registry, [daemon]), daemon.client() as client:
+    with daemons_for("tag", 1, 0) as (registry, [daemon]), daemon.client() as client:
         registry.add(IMAGE, [KIB])
         client.pull(IMAGE)
         times = [1000 * _timed(lambda: client.resolve(REPOSITORY, TAG)) for _ in range(requests)]
@@ -151,7 +130,7 @@ def cached_tag(requests: int) -> Figures:
 def restart(blobs: int, per_image: int = 100) -> Figures:
     """From the start of the process until /readyz answers, after kill -9, with the page cache warm."""
     fill_quickly = ("--origin-rate", "10000")
-    with _daemons("restart", 1, blobs * 16 * KIB, *fill_quickly) as (registry, [daemon]):
+    with daemons_for("restart", 1, blobs * 16 * KIB, *fill_quickly) as (registry, [daemon]):
 
         def kill_and_start() -> float:
             time.sleep(SETTLE_SECONDS)

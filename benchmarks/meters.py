@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
 import psutil
+
+from tests.lab.process import Process
 
 T = TypeVar("T")
 
@@ -43,8 +46,51 @@ class Sampler(Generic[T]):
         self.times.append(time.monotonic())
 
 
+class Usage:
+    """What processes use during the `with` block. One that is killed keeps its last reading."""
+
+    def __init__(self, processes: Sequence[Process], interval: float) -> None:
+        self._processes = processes
+        self._first: dict[Process, tuple[float, dict[int, float]]] = {}
+        self._last: dict[Process, tuple[float, dict[int, float]]] = {}
+        self._sampler = Sampler(self._read, interval)
+
+    def __enter__(self) -> Self:
+        self._sampler.__enter__()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._sampler.__exit__(*failure)
+
+    def _read(self) -> int:
+        heaps = [0]
+        for process in self._processes:
+            with suppress(psutil.Error, OSError, IndexError):
+                ended_threads = self._last.get(process, (0, {}))[1]
+                self._last[process] = process.cpu_seconds(), ended_threads | process.thread_seconds()
+                self._first.setdefault(process, self._last[process])
+                heaps.append(process.heap_bytes())
+        return max(heaps)
+
+    @property
+    def peak_heap_bytes(self) -> int:
+        """In any one process."""
+        return max(self._sampler.values)
+
+    def seconds(self, process: Process) -> float:
+        return self._last[process][0] - self._first[process][0]
+
+    def thread_seconds(self, process: Process) -> dict[int, float]:
+        before = self._first[process][1]
+        return {thread: total - before.get(thread, 0) for thread, total in self._last[process][1].items()}
+
+    def loop_seconds(self, process: Process) -> float:
+        """Of the main thread, where a daemon's event loop runs."""
+        return self.thread_seconds(process)[process.pid]
+
+
 class MachineLoad:
-    """The share of all processors in use during the `with` block. Near 1, they are what was measured."""
+    """The share of our processors in use during the `with` block. Near 1, they are what was measured."""
 
     busy = 0.0
 
@@ -53,10 +99,10 @@ class MachineLoad:
         return self
 
     def __exit__(self, *_: object) -> None:
-        available = (time.monotonic() - self._start) * (os.cpu_count() or 1)
+        available = (time.monotonic() - self._start) * len(os.sched_getaffinity(0))
         self.busy = max(0.0, 1 - (self._idle_seconds() - self._idle) / available)
 
     @staticmethod
     def _idle_seconds() -> float:
-        times = psutil.cpu_times()
-        return times.idle + times.iowait
+        times = psutil.cpu_times(percpu=True)
+        return sum(times[core].idle + times[core].iowait for core in os.sched_getaffinity(0))

@@ -6,15 +6,15 @@ import statistics
 from collections.abc import Mapping
 
 from benchmarks import results
-from benchmarks.cases import Case, Figure
+from benchmarks.case import Case, Figure
 from benchmarks.results import Figures
 
 
 def values(runs: list[Figures], path: str) -> list[float]:
-    """The figure at `path` in each run that has it and in which no pull failed."""
+    """The figure at `path` in each run that has it and in which no pull failed, unless it counts those."""
     found = []
     for run in runs:
-        value = None if run.get("errors") else run
+        value = None if run.get("errors") and path != "failed_pulls" else run
         for key in path.split("."):
             value = value[int(key)] if isinstance(value, list) else (value or {}).get(key)
         if isinstance(value, list):
@@ -22,6 +22,14 @@ def values(runs: list[Figures], path: str) -> list[float]:
         if value is not None:
             found.append(value)
     return found
+
+
+def _figure(runs: Mapping[str, list[Figures]], contender: str, figure: Figure) -> list[float]:
+    found = values(runs.get(contender, []), figure.path)
+    if figure.over is None:
+        return found
+    baseline = values(runs.get(figure.over, []), figure.path)
+    return [value / statistics.median(baseline) for value in found if baseline and contender != figure.over]
 
 
 def _number(value: float) -> str:
@@ -52,8 +60,8 @@ def table(name: str, case: Case) -> str:
     runs = {who: record["runs"][who] for who in case.contenders if who in record["runs"]}
     rows = [["", *runs, "target"], ["---"] * (len(runs) + 2)]
     for figure in case.figures:
-        cells = [_cell(values(each, figure.path)) for each in runs.values()]
-        rows.append([figure.label, *cells, _verdict(figure, values(runs.get("p2pimg", []), figure.path))])
+        cells = [_cell(_figure(runs, contender, figure)) for contender in runs]
+        rows.append([figure.label, *cells, _verdict(figure, _figure(runs, "p2pimg", figure))])
     failed = [sum(bool(run.get("errors")) for run in each) for each in runs.values()]
     counts = [
         f"{len(each)}" + f", {bad} FAILED" * bool(bad)

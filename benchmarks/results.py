@@ -49,16 +49,16 @@ def save(case: str, settings: Figures, contender: str, runs: list[Figures], appe
     if not record or record.get("settings") != settings:
         record = {"settings": settings, "runs": {}}
     earlier = record["runs"].get(contender, []) if append else []
-    record["runs"][contender] = earlier + [{**_rounded(run), "taken": _circumstances()} for run in runs]
+    record["runs"][contender] = earlier + [{**rounded(run), "taken": _circumstances()} for run in runs]
     OUT.mkdir(parents=True, exist_ok=True)
     (OUT / f"{case}.json").write_text(json.dumps(record, indent=1) + "\n")
 
 
-def _rounded(value: Any) -> Any:
+def rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
+        return {key: rounded(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_rounded(item) for item in value]
+        return [rounded(item) for item in value]
     return round(value, 4) if isinstance(value, float) else value
 
 

@@ -10,15 +10,17 @@ import dataclasses
 import functools
 import statistics
 import sys
+import threading
 from collections import Counter
 from collections.abc import Sequence
 
-from benchmarks import results
+from benchmarks import results, troubles
 from benchmarks.contenders import CONTENDERS, Entry
-from benchmarks.meters import MachineLoad, Sampler
+from benchmarks.meters import MachineLoad, Sampler, Usage
 from benchmarks.results import Figures
 from benchmarks.scenario import SIX_LAYERS, Scenario, Site, site
-from tests.lab.images import MIB
+from tests.lab.daemon import Daemon
+from tests.lab.images import GIB, MIB
 from tests.lab.network import Traffic
 
 RATE_WINDOW = 2
@@ -28,6 +30,7 @@ RATE_WINDOW = 2
 def measure(scenario: Scenario, contender: str, name: str) -> Figures:
     """One rollout. `name` is for its logs."""
     with (
+        troubles.on_cores(scenario.cores),
         results.scratch(name) as folder,
         site(scenario, folder) as where,
         CONTENDERS[contender](where) as entry,
@@ -35,14 +38,29 @@ def measure(scenario: Scenario, contender: str, name: str) -> Figures:
         where.shape()
         where.registry.reset_counts()
         figures = _watch(where, entry)
-        for daemon in entry.daemons:
+        for daemon in _survivors(entry):
             (daemon.folder / "metrics.prom").write_bytes(daemon.get("/metrics").body)
         return figures
 
 
-@functools.cache
+def _survivors(entry: Entry) -> list[Daemon]:
+    return [daemon for daemon in entry.daemons if daemon.process.running and not daemon.process.frozen]
+
+
 def direct_pull_seconds(alone: Scenario) -> float:
-    figures = measure(alone, "direct", "alone")
+    """Measured once for each scenario, however many threads ask."""
+    with _measuring.setdefault(alone, threading.Lock()):
+        return _measure_alone(alone)
+
+
+_measuring: dict[Scenario, threading.Lock] = {}
+
+
+@functools.cache
+def _measure_alone(alone: Scenario) -> float:
+    figures = measure(
+        alone, "direct", f"alone-{alone.rate:g}-{sum(alone.layers):.0f}-{alone.connection_rate:g}"
+    )
     if figures["errors"]:
         raise RuntimeError(f"a direct pull failed: {figures['errors']}")
     return figures["slowest"]
@@ -62,23 +80,22 @@ def _watch(where: Site, entry: Entry) -> Figures:
     zones = sorted({zone for index in range(scenario.nodes) if (zone := scenario.zone_of(index))})
 
     def received() -> Counter[str]:
-        return sum((Counter(daemon.received()) for daemon in entry.daemons), Counter())
+        return sum((Counter(daemon.received()) for daemon in _survivors(entry)), Counter())
 
     def crossed() -> int:
         return sum(where.network.zone_traffic(zone).sent for zone in zones)
 
     received_before, crossed_before = received(), crossed()
-    cpu_before = [process.cpu_seconds() for process in entry.processes]
+    registry_before = where.registry_node.traffic()
     with (
-        Sampler(where.registry.open_connections, 0.5) as connections,
+        Sampler(where.registry.open_connections, 0.25) as connections,
         Sampler(lambda: [node.traffic() for node in where.nodes], RATE_WINDOW) as links,
-        Sampler(lambda: max((process.heap_bytes() for process in entry.processes), default=0), 1) as heap,
+        Usage(entry.processes, interval=max(1, scenario.nodes / 16)) as usage,
         MachineLoad() as machine,
     ):
         pulls = entry.run()
-    cpu = [
-        process.cpu_seconds() - before for process, before in zip(entry.processes, cpu_before, strict=True)
-    ]
+    cpu = [usage.seconds(process) for process in entry.processes]
+    loop = max((usage.loop_seconds(daemon.process) for daemon in entry.daemons), default=0)
     by_source = received() - received_before
     counts = where.registry.counts()
     seconds = [pull.seconds for pull in pulls]
@@ -89,6 +106,7 @@ def _watch(where: Site, entry: Entry) -> Figures:
     return {
         "errors": [pull.error for pull in pulls if pull.error],
         "seconds": seconds,
+        "failed_pulls": sum(bool(pull.error) for pull in pulls),
         "slowest": max(seconds),
         "slowest_of_others": max(others or seconds),
         "median": statistics.median(seconds),
@@ -102,6 +120,8 @@ def _watch(where: Site, entry: Entry) -> Figures:
         "registry": {
             **dataclasses.asdict(counts),
             "copies": counts.blob_bytes / size,
+            # With packet headers, and with what was sent to readers that died before they could use it.
+            "copies_on_link": where.registry_node.traffic().since(registry_before).sent / size,
             "most_open": max(connections.values),
         },
         "share": {source: count / by_source.total() for source, count in by_source.items()},
@@ -111,7 +131,9 @@ def _watch(where: Site, entry: Entry) -> Figures:
         "peak_mbit": _peak_rates(links),
         "copies_between_zones": (crossed() - crossed_before) / size if zones else None,
         "cpu_seconds": cpu,
-        "heap_mib": max(heap.values) / MIB,
+        "cpu_per_gib": max(cpu) * GIB / size if cpu else None,
+        "loop_fills_core_at_gbit": size * 8 / 1e9 / loop if loop else None,
+        "heap_mib": usage.peak_heap_bytes / MIB,
         "machine_busy": machine.busy,
     }
 
@@ -147,6 +169,8 @@ def describe(contender: str, run: Figures) -> str:
     ]
     if run["ratio_of_others"] != run["ratio"]:
         lines[0] += f"; {run['ratio_of_others']:.2f} x without the slow nodes"
+    if rate := run["loop_fills_core_at_gbit"]:
+        lines.append(f"  event loop  the busiest would fill a core at {rate:.3g} Gbit/s")
     if parts := list(run["last_finished"].items())[:10]:
         lines.append("  last had    " + ", ".join(f"{name} {time:.2f}" for name, time in parts))
     if run["share"]:
@@ -160,7 +184,7 @@ def describe(contender: str, run: Figures) -> str:
     return "\n".join(lines + [f"  FAILED      {error}" for error in run["errors"]])
 
 
-def _layers(text: str) -> tuple[float, ...]:
+def layer_sizes(text: str) -> tuple[float, ...]:
     sizes: list[float] = []
     for part in text.split(","):
         count, _, size = part.rpartition("x")
@@ -173,7 +197,7 @@ def main() -> None:
     add = parser.add_argument
     add("--nodes", type=int, default=16)
     add("--rate", type=float, default=25, help="of every link, both ways")
-    add("--layers", type=_layers, default=SIX_LAYERS, help="sizes in MiB, such as 40,12,6 or 30x0.4")
+    add("--layers", type=layer_sizes, default=SIX_LAYERS, help="sizes in MiB, such as 40,12,6 or 30x0.4")
     add("--registry-rate", type=float, help="of the registry's link, if not --rate")
     add("--connection-rate", type=float, default=0, help="of each connection to the registry")
     add("--slow-nodes", type=int, default=0, help="how many have a third of the uplink")
@@ -181,6 +205,15 @@ def main() -> None:
     add("--zones", type=int, default=0)
     add("--coordinators", type=int, help="how many of the nodes are in --peers (default: all)")
     add("--mesh", action="store_true", help="follow the rules for a large swarm, however few the nodes")
+    add("--transport", choices=["auto", "torrent", "stream"], help="for today's daemons, not the release's")
+    add("--containerd-store", choices=["pulled", "found"], help="how warm nodes came to hold it only there")
+    add("--delay", type=float, default=0, metavar="MS", help="of a round trip between two nodes")
+    add("--hashing-clients", type=int, metavar="N", help="how many clients check digests (default: all)")
+    add("--cache-size", type=float, default=0, metavar="MIB", help="of each daemon")
+    add("--cores", type=int, help="run everything on this many")
+    add("--cpu-limit", type=float, default=0, metavar="CORES", help="for each daemon, such as 0.1")
+    add("--pause", type=float, nargs=2, metavar=("RUN", "EVERY"), help="seconds; frozen for the rest")
+    add("--casualties", type=int, default=0, help="killed or frozen: the reader, a coordinator, then others")
     add("--contenders", nargs="+", choices=CONTENDERS, default=["p2pimg"])
     add("--repeats", type=int, default=1)
     add("--alone", type=float, metavar="SECONDS", help="one direct pull's time, to skip measuring it")
@@ -189,7 +222,9 @@ def main() -> None:
     given = parser.parse_args()
     if not 0 <= given.warm_nodes < given.nodes:
         parser.error("--nodes must be more than --warm-nodes")
-    given.options = tuple(given.options)
+    if not 0 <= given.casualties < given.nodes:
+        parser.error("--nodes must be more than --casualties")
+    given.options, given.pause = tuple(given.options), given.pause and tuple(given.pause)
     scenario = Scenario(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Scenario)})
     alone = given.alone or direct_pull_seconds(scenario.alone())
     failed = False

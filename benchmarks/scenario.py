@@ -9,13 +9,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.synthetic import layer_file
 from tests.lab.host import endpoint
-from tests.lab.images import MIB, Image, random_image
+from tests.lab.images import MIB, Blob, Image, random_bytes
 from tests.lab.network import Network, Node
 from tests.lab.registry import Registry
 
 IMAGE = "bench/app:1"
 SIX_LAYERS = (40, 12, 6, 1.5, 0.3, 0.01)
+_KEPT_FROM = 100 * MIB
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,25 @@ class Scenario:
     options: tuple[str, ...] = ()
     mesh: bool = False
     """The daemons follow the rules for a large swarm, however few they are."""
+    transport: str | None = None
+    """For today's daemons alone, since the release has no such option."""
+    containerd_store: str | None = None
+    """Daemons get --containerd-root, and warm nodes hold the image only there. Either they "pulled" it, and
+    their own copy has given way to containerd's, or they "found" it there when they started."""
+    delay: float = 0
+    """Milliseconds of a round trip between two nodes. That to the registry takes half as long."""
+    hashing_clients: int | None = None
+    """How many clients check digests; by default all. Real nodes would not share cores for that."""
+    cache_size: float = 0
+    """Of each daemon, if not the default."""
+    cores: int | None = None
+    """How many of the machine's cores everything runs on."""
+    cpu_limit: float = 0
+    """The share of a core to which a cgroup holds each daemon."""
+    pause: tuple[float, float] | None = None
+    """Every daemon runs for the first number of seconds in every second number, and is frozen between."""
+    casualties: int = 0
+    """How many daemons are killed or frozen a third of the way in: the reader, a coordinator, then others."""
 
     def zone_of(self, index: int) -> str | None:
         return f"zone-{index % self.zones}" if self.zones else None
@@ -46,12 +67,17 @@ class Scenario:
 
     def alone(self) -> Scenario:
         """One node on the same links: the time to beat."""
-        return Scenario(1, self.rate, self.layers, self.registry_rate, self.connection_rate)
+        return Scenario(1, self.rate, self.layers, self.registry_rate, self.connection_rate, delay=self.delay)
 
-    def patience(self) -> float:
-        """Seconds after which a pull has failed: twice what the slowest link needs for every node's copy."""
-        slowest = min(filter(None, (self.rate, self.registry_rate, self.connection_rate, 200)))
-        return 60 + 2 * self.nodes * sum(self.layers) * MIB * 8 / (slowest * 1e6)
+    def link_seconds(self) -> float:
+        """What one copy takes on the slowest link."""
+        slowest = min(filter(None, (self.rate, self.registry_rate, self.connection_rate)), default=200)
+        return sum(self.layers) * MIB * 8 / (slowest * 1e6)
+
+    def patience(self, shared: bool = True) -> float:
+        """Seconds after which a pull has failed. Unless it is `shared`, each node's copy crosses one link."""
+        slack = 240 if self.cpu_limit or self.pause else 60
+        return slack + 2 * (min(self.nodes, 5) if shared else self.nodes) * self.link_seconds()
 
 
 @dataclass
@@ -78,7 +104,10 @@ class Site:
 
 @functools.lru_cache(maxsize=2)
 def noise(layers: tuple[float, ...]) -> Image:
-    return random_image(size * MIB for size in layers)
+    def layer(index: int, size: int) -> Blob:
+        return layer_file(size, index) if size >= _KEPT_FROM else Blob.of(random_bytes(size, (0, index)))
+
+    return Image.of(layer(index, int(size * MIB)) for index, size in enumerate(layers))
 
 
 @contextmanager
@@ -87,6 +116,8 @@ def site(scenario: Scenario, folder: Path, image: Image | None = None) -> Iterat
     with ExitStack() as stack:
         network = stack.enter_context(Network())
         nodes = [network.add(zone=scenario.zone_of(index)) for index in range(scenario.nodes)]
+        for node in nodes if scenario.delay else ():
+            stack.enter_context(node.delayed(scenario.delay / 4))  # a round trip crosses two links, twice
         server = network.add("registry")
         registry = stack.enter_context(Registry(folder / "registry", server))
         registry.push(IMAGE, image)

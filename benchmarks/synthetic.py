@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import re
 import threading
@@ -11,9 +12,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Self
 
 from tests.lab.images import MIB, Blob, Image, random_bytes
+from tests.lab.needs import TOOLS
 
 # A layer repeats one block of noise. Its odd length keeps any two chunks or pieces from being alike.
 _BLOCK = 4 * MIB + 1
+_KEPT = TOOLS / "noise"
+"""Large layers and their digests, which are slow to make."""
 _LAYER = "application/vnd.oci.image.layer.v1.tar"
 
 
@@ -27,11 +31,30 @@ def _stream(blob: Blob, start: int, end: int) -> Iterator[memoryview]:
 
 def _layer(size: int, seed: object) -> Blob:
     block = random_bytes(min(size, _BLOCK), seed)
-    hasher = hashlib.sha256()
-    for part in _stream(Blob.of(block), 0, size):
-        hasher.update(part)
-    digest = f"sha256:{hasher.hexdigest()}"
+    source = Blob.of(block)
+    note = _KEPT / f"{source.digest[7:23]}-{size}.digest"
+    if size <= _BLOCK:
+        digest = source.digest
+    elif not (digest := note.read_text() if note.exists() else ""):
+        hasher = hashlib.sha256()
+        for part in _stream(source, 0, size):
+            hasher.update(part)
+        digest = f"sha256:{hasher.hexdigest()}"
+        _KEPT.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
     return Blob(digest, size, _LAYER, digest, block)
+
+
+def layer_file(size: int, seed: object) -> Blob:
+    """Such a layer in a file, which is kept for later runs."""
+    layer = _layer(size, seed)
+    path = _KEPT / layer.digest[7:]
+    if not path.exists():
+        _KEPT.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".part").open("wb") as file:
+            file.writelines(_stream(layer, 0, size))
+        path.with_suffix(".part").rename(path)
+    return dataclasses.replace(layer, source=path)
 
 
 class _Handler(BaseHTTPRequestHandler):

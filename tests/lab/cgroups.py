@@ -1,4 +1,4 @@
-"""A control group for a box, always below the one that this process is in."""
+"""A control group for a box or a starved process, always below the one that this process is in."""
 
 from __future__ import annotations
 
@@ -38,6 +38,24 @@ class Group:
         files = [str(folder / leaf / "cgroup.procs") for folder in self.folders.values()]
         script = 'while [ "$1" != -- ]; do echo $$ >"$1" || exit; shift; done; shift; exec "$@"'
         return ["sh", "-c", script, "join", *files, "--"]
+
+    def starve(self, pid: int, cores: float) -> None:
+        """Move a running process in, and hold the group to that share of one core, as Kubernetes does."""
+        period = 100_000
+        if UNIFIED:
+            (self.folders[""] / "cpu.max").write_text(f"{int(cores * period)} {period}")
+        else:
+            [folder] = (path for names, path in self.folders.items() if "cpu" in names.split(","))
+            (folder / "cpu.cfs_period_us").write_text(str(period))
+            (folder / "cpu.cfs_quota_us").write_text(str(int(cores * period)))
+        for folder in self.folders.values():
+            (folder / "cgroup.procs").write_text(str(pid))
+
+    def release(self) -> None:
+        """Move the group's processes back to this process's own group."""
+        for folder in self.folders.values():
+            for pid in (folder / "cgroup.procs").read_text().split():
+                (folder.parent / "cgroup.procs").write_text(pid)
 
     def remove(self) -> None:
         def emptied() -> bool:

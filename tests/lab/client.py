@@ -59,7 +59,10 @@ class Pull(NamedTuple):
 
 
 class Client:
-    """For the mirror or registry at `url`, as reached from `host`. `ns` names the registry to a mirror."""
+    """For the mirror or registry at `url`, as reached from `host`. `ns` names the registry to a mirror.
+
+    With `hashing=False` it checks only the length of a blob, which leaves the processors to a benchmark.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,9 @@ class Client:
         *,
         host: Any = None,
         timeout: float = 120,
+        hashing: bool = True,
     ) -> None:
+        self._hashing = hashing
         self.received = 0
         self.resumes = 0
         self._server = urlsplit(url).netloc
@@ -126,7 +131,8 @@ class Client:
                     problem = f"GET blob {digest} from byte {offset} gave {response.status}"
                     raise PullError(f"{problem}: {response.read(300)!r}", response.status)
                 while count := response.readinto(buffer):
-                    hasher.update(buffer[:count])
+                    if self._hashing:
+                        hasher.update(buffer[:count])
                     offset += count
                     with self._counting:
                         self.received += count
@@ -139,7 +145,7 @@ class Client:
                 raise PullError(f"blob {digest} keeps ending at byte {offset} of {size}")
             with self._counting:
                 self.resumes += 1
-        if hasher.hexdigest() != expected:
+        if hasher.hexdigest() != expected if self._hashing else offset != size:
             raise WrongBytes(f"blob {digest} has another digest")
 
     def pull(self, image: str) -> Pull:

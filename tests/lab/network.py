@@ -11,13 +11,15 @@ import ipaddress
 import itertools
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from tests.lab.host import LOOPBACK, Host, Word
 from tests.lab.needs import need_program, need_root
+from tests.lab.waiting import wait_for
 
 _IPV4 = ipaddress.ip_network("10.77.0.0/16")
 _IPV6 = ipaddress.ip_network("fd77::/64")
@@ -105,6 +107,43 @@ class Node(Namespace):
         """Set both rates, at any time. None lifts the limit."""
         self.batch("tc", _bucket("eth0", up))
         self._hub.batch("tc", _bucket(self._socket, down))
+
+    @contextmanager
+    def delayed(self, milliseconds: float) -> Iterator[None]:
+        """Delay every packet by this much in each direction, within the block.
+
+        The packets pass through two programs of the vde project, since some kernels have no netem. That
+        costs processor time for each packet, so keep delayed links to about 100 Mbit/s in all.
+        """
+        need_program("vde_switch", "wirefilter")
+        hub, direct = self._hub, self._bridge
+        detour, near, far = (f"{self._socket}{suffix}" for suffix in ("-br", "-near", "-far"))
+        hub.batch(
+            "ip",
+            f"link add {detour} up type bridge mcast_snooping 0",
+            *(f"tuntap add dev {tap} mode tap" for tap in (near, far)),
+            f"link set {near} master {detour} txqueuelen 10000 up",
+            f"link set {far} master {direct} txqueuelen 10000 up",
+        )
+        with ExitStack() as stack:
+            stack.callback(hub.batch, "ip", *(f"link delete {device}" for device in (detour, near, far)))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lab-vde-")))
+            for command, device in (
+                (f"vde_switch --hub --tap {near} --sock {folder}/switch", near),
+                (f"wirefilter -v {folder}/switch:tap://{far} -d {milliseconds}", far),
+            ):
+                # Both programs stop at the end of their input, so they get one that never ends.
+                script = f"mkfifo {folder}/{device} && exec {command} <>{folder}/{device}"
+                stack.enter_context(hub.spawn("sh", "-c", script, log=folder / "vde.log"))
+                wait_for((folder / "switch" / "ctl").exists, "vde_switch to listen")
+                wait_for(lambda tap=device: "LOWER_UP" in hub.run("ip", "link", "show", tap).stdout, device)
+            stack.callback(self._move, direct)
+            self._move(detour)
+            yield
+
+    def _move(self, bridge: str) -> None:
+        self._bridge = bridge
+        self._hub.batch("ip", f"link set {self._socket} master {bridge}")
 
     def cut(self) -> None:
         """Lose every packet, without telling either end."""

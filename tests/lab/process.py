@@ -33,6 +33,8 @@ def tail(log: Path, lines: int = 40) -> str:
 class Process:
     """Started by `Host.spawn`. Leaving the `with` block kills it and its process group."""
 
+    frozen = False
+
     def __init__(self, argv: Sequence[str], log: Path, env: Mapping[str, str], forks: bool = False) -> None:
         self.log = log
         self._forks = forks
@@ -91,9 +93,11 @@ class Process:
     def freeze(self) -> None:
         """Stop it with its sockets open."""
         os.killpg(self._child.pid, signal.SIGSTOP)
+        self.frozen = True
 
     def thaw(self) -> None:
         os.killpg(self._child.pid, signal.SIGCONT)
+        self.frozen = False
 
     def terminate(self, timeout: float = 60) -> int:
         """SIGTERM; returns the exit status."""
@@ -116,6 +120,10 @@ class Process:
     def cpu_seconds(self) -> float:
         times = psutil.Process(self.pid).cpu_times()
         return times.user + times.system
+
+    def thread_seconds(self) -> dict[int, float]:
+        """Processor time by thread. The main thread, which runs a daemon's event loop, has the id `pid`."""
+        return {one.id: one.user_time + one.system_time for one in psutil.Process(self.pid).threads()}
 
     def heap_bytes(self) -> int:
         """Resident anonymous memory, which leaves out mapped files and the page cache."""

@@ -30,7 +30,10 @@ class Direct:
 
 
 class Pulls:
-    """Entering starts the processes, `start` lets them go, and `wait` collects a Pull from each."""
+    """Entering starts the processes, `start` lets them go, and `wait` collects a Pull from each.
+
+    With `hashing`, only that many clients, counted from the last, check digests. The others check lengths.
+    """
 
     def __init__(
         self,
@@ -40,16 +43,20 @@ class Pulls:
         ns: str | None = "registry.test",
         login: tuple[str, str] | None = None,
         timeout: float = 120,
+        hashing: int | None = None,
     ) -> None:
         self._sources = list(sources)
+        self._first_hashing = 0 if hashing is None else len(self._sources) - hashing
         self._order = {"image": image, "ns": ns, "login": login, "timeout": timeout}
         self._timeout = timeout
         self._clients: list[subprocess.Popen[str]] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for source in self._sources:
-                order = json.dumps({"url": source.url, **self._order})
+            for index, source in enumerate(self._sources):
+                order = json.dumps(
+                    {"url": source.url, "hashing": index >= self._first_hashing, **self._order}
+                )
                 with source.host.entered():
                     process = subprocess.Popen(
                         [sys.executable, "-I", "-S", client.__file__, order],
@@ -72,6 +79,10 @@ class Pulls:
         self.started = time.monotonic() + 0.05
         for process in self._clients:
             print(self.started, file=process.stdin, flush=True)
+
+    def run(self) -> list[Pull]:
+        self.start()
+        return self.wait()
 
     @property
     def done(self) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import socket
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -126,6 +128,8 @@ class Registry:
         repository, _, tag = name.partition(":")
         with self.client() as client:
             for blob in image.blobs:
+                if isinstance(blob.source, Path) and not self._proxy_for:
+                    self._link(repository, blob.digest, blob.source)
                 if client.request("HEAD", f"/v2/{repository}/blobs/{blob.digest}").status == 200:
                     continue
                 opened = _expect(202, client.request("POST", f"/v2/{repository}/blobs/uploads/"))
@@ -138,6 +142,18 @@ class Registry:
             _expect(201, client.request("PUT", path, headers, image.manifest.data))
         self.reset_counts()
         return f"{self.name}/{repository}:{tag or 'latest'}"
+
+    def _link(self, repository: str, digest: str, file: Path) -> None:
+        """Put a file into the registry's storage without copying it, which a large layer would wait for."""
+        root = self.folder / "storage" / "docker" / "registry" / "v2"
+        algorithm, _, code = digest.partition(":")
+        data = root / "blobs" / algorithm / code[:2] / code / "data"
+        link = root / "repositories" / repository / "_layers" / algorithm / code / "link"
+        for path in (data, link):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if not data.exists():
+            data.symlink_to(file.resolve())
+        link.write_text(digest)
 
     def reset_counts(self) -> None:
         self._counted_from = self._settled_size()
@@ -162,9 +178,18 @@ class Registry:
 
     def open_connections(self) -> int:
         """Right now, idle ones included."""
+        return len(self._connections())
+
+    def busiest_client(self) -> str:
+        """The IPv4 address for which the most bytes are waiting to be sent."""
+        row = max(self._connections(), key=lambda row: int(row[4].partition(":")[0], 16))
+        return socket.inet_ntoa(int(row[2].partition(":")[0], 16).to_bytes(4, sys.byteorder))
+
+    def _connections(self) -> list[list[str]]:
+        """Rows of the kernel's table: number, local address, remote address, state, queues."""
         table = Path(f"/proc/{self.process.pid}/net/{'tcp6' if ':' in self.host.address else 'tcp'}")
         rows = (line.split() for line in table.read_text().splitlines()[1:])
-        return sum(row[1].endswith(f":{self.port:04X}") and row[3] == _ESTABLISHED for row in rows)
+        return [row for row in rows if row[1].endswith(f":{self.port:04X}") and row[3] == _ESTABLISHED]
 
     def _new_log(self) -> str:
         end = self._settled_size()

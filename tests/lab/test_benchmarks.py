@@ -37,3 +37,29 @@ def test_separate_runs_merge_into_one_summary_with_charts(tmp_path: Path) -> Non
     assert "99th percentile" in summary
     for chart in ("time.png", "registry.png"):
         assert (out / chart).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_floor_and_the_release_are_baselines_for_a_warm_rollout(tmp_path: Path) -> None:
+    need_root()
+    need_program("docker-registry")
+    shape = (
+        "--nodes",
+        3,
+        "--warm-nodes",
+        1,
+        "--containerd-store",
+        "found",
+        "--layers",
+        "3,0.1",
+        "--rate",
+        200,
+    )
+    command = (sys.executable, "-m", "benchmarks.rollout", *shape, "--alone", 1)
+
+    LOOPBACK.run(*command, "--contenders", "floor", "http", "released", env={"BENCH_OUT": str(tmp_path)})
+
+    runs = {who: run for who, [run] in json.loads((tmp_path / "rollout.json").read_text())["runs"].items()}
+    assert [run["registry"]["copies"] for run in runs.values()] == [0, 0, 0]
+    uploaded = {who: [round(copies) for copies in run["uploaded_copies"]] for who, run in runs.items()}
+    assert (uploaded["floor"], uploaded["http"]) == ([1, 1, 0], [2, 0, 0])
+    assert sum(runs["released"]["share"].values()) == pytest.approx(1, abs=0.01)

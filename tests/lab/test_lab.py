@@ -76,3 +76,13 @@ def test_a_box_keeps_its_files_and_processes_to_itself(tmp_path: Path, network: 
         assert sleeper.pid != box.pid
     assert sleeper.wait() != 0
     assert not any(folder.exists() for folder in box.group.folders.values())
+
+
+def test_a_delayed_link_delays_both_directions_and_damages_nothing(network: Network, tmp_path: Path) -> None:
+    node = network.add()
+    with Registry(tmp_path, network.hub) as registry, Client(registry.url, host=node) as client:
+        registry.push("app:1", random_image([MIB]))
+        with node.delayed(30):
+            pull = client.pull("app:1")
+        assert pull.finished["manifest"] > 3 * 0.06  # the handshake, the tag and the manifest; a lower bound
+        assert client.pull("app:1").size == pull.size
