@@ -4,7 +4,7 @@ The gate (access.py) asks the registry once for the whole cluster. This module s
 that fetches the blob where a manifest has told its size, and otherwise a HEAD.
 
 A size is only the registry's word until the digest has matched. It is asked for again, with a GET, when it is
-contradicted: by the manifest, by a copy on this node, by a read that failed, or by being 0 for a digest that
+contradicted: by the manifest, by a copy on this node, by a read of the blob, or by being 0 for a digest that
 is not the empty one.
 """
 
@@ -13,17 +13,18 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from contextlib import aclosing, contextmanager, suppress
 
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Corrupt, Error, Unavailable
+from p2pimg.oci.errors import Error, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, blob_key, descriptor_of
 from p2pimg.pull.origin import Origin
-from p2pimg.pull.parts import Parts
 from p2pimg.pull.possession import Possession, source_key
 from p2pimg.pull.shares import Shares
 from p2pimg.store.content import ContentStore
-from p2pimg.store.files import Extent, NoRoom
+from p2pimg.store.files import Extent
+from p2pimg.transfer.origin import WrongSize
+from p2pimg.transfer.parts import Parts
 
 __all__ = ["Admission"]
 
@@ -45,8 +46,10 @@ class Admission:
         """`read` and `hold` move a blob's bytes, with no check of who may have them."""
         self._parts, self._gate, self._origin, self._knowledge = parts, gate, origin, gate.knowledge
         self._shares, self._content, self._hold = shares, content, hold
-        self._possession = Possession(parts, gate, read)
-        self._doubted: dict[str, None] = {}  # the keys of blobs whose last read failed, oldest first
+        self.possession = Possession(parts, gate, read)
+        self._doubted: dict[
+            str, None
+        ] = {}  # the keys of blobs that a read found to have another size, oldest first
 
     async def admit(
         self,
@@ -88,7 +91,7 @@ class Admission:
                 answer = await self._origin.measure(repository, digest, login)
             await self._refuse_wrong_size(repository, answer.descriptor)
             await self._knowledge.peek(source_key(digest))
-            await self._possession.check_early(own, answer.descriptor)
+            await self.possession.check_early(own, answer.descriptor)
             return answer.descriptor, answer.login_age
 
         also = [source_key(digest)]
@@ -102,7 +105,7 @@ class Admission:
                 blob, granted = await self._gate.admit(access, key, probe, also, anew=True)
         self._doubted.pop(key, None)
         await self._refuse_wrong_size(repository, blob)
-        await self._possession.check_early(granted, blob)
+        await self.possession.check_early(granted, blob)
         return blob, granted
 
     async def read(
@@ -110,7 +113,7 @@ class Admission:
     ) -> AsyncGenerator[Extent | bytes]:
         """The bytes of an admitted blob, for a client."""
         with self._doubting_on_failure(access, blob):
-            async with aclosing(self._possession.read(access, blob, start, stop)) as portions:
+            async with aclosing(self.possession.read(access, blob, start, stop)) as portions:
                 async for portion in portions:
                     yield portion
 
@@ -118,15 +121,15 @@ class Admission:
         """Returns when this node has the whole of an admitted blob, and could serve it."""
         with self._doubting_on_failure(access, blob):
             await self._hold(access, blob)
-            await self._possession.settle(access, blob)
+            await self.possession.settle(access, blob)
 
     @contextmanager
     def _doubting_on_failure(self, access: Access, blob: Descriptor) -> Iterator[None]:
         try:
             yield
-        except NoRoom:
-            raise
-        except (Unavailable, Corrupt):
+        except Unavailable as error:
+            if not isinstance(error, WrongSize) and f" bytes for {blob.digest}, not " not in str(error):
+                raise
             self._doubted[blob_key(access.repository, blob.digest)] = None
             if len(self._doubted) > _MAX_DOUBTED:
                 del self._doubted[next(iter(self._doubted))]

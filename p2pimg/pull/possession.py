@@ -14,6 +14,7 @@ it is believed unless the cluster is known to have read the blob from another.
 """
 
 import asyncio
+import copy
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -32,8 +33,8 @@ from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, blob_key
 from p2pimg.pull.knowledge import Question
-from p2pimg.pull.parts import Parts
 from p2pimg.store.files import Extent
+from p2pimg.transfer.parts import Parts
 from p2pimg.upstream.blobs import HEAD_BYTES
 from p2pimg.upstream.permits import Urgency
 
@@ -44,6 +45,7 @@ _RECHECK_SECONDS = 0.5  # how old the source's name may be when a portion is ser
 _HOLDERS_TRIED = 3
 
 _Read = Callable[[Access, Descriptor, int, int], AsyncGenerator[Extent | bytes]]
+_Sample = Callable[[Access, Descriptor, int, int], Awaitable[bytes]]
 _Span = tuple[int, int]  # start and stop
 
 
@@ -72,8 +74,15 @@ class Possession:
     def __init__(self, parts: Parts, gate: Gate, read: _Read) -> None:
         """`read` gives a blob's bytes with no check of who may have them."""
         self._parts, self._gate, self._knowledge, self._read = parts, gate, gate.knowledge, read
+        self._sample: _Sample = self._sample_of_registry
         parts.upstreams.on_blob_read = self._on_blob_read
         parts.network.handlers.add(HashSamples, self._hash_held)
+
+    def for_origin(self, read: _Read, sample: _Sample) -> "Possession":
+        """The same rules for an origin that is no registry. `sample` asks it for bytes `start` to `stop`."""
+        other = copy.copy(self)
+        other._read, other._sample = read, sample
+        return other
 
     async def check_early(self, access: Access, blob: Descriptor) -> None:
         """Raises NotFound if the registry can be shown to lack the blob without fetching it to this node."""
@@ -194,26 +203,27 @@ class Possession:
         repository, login = access.repository, access.logins[0]
         key = proof_key(repository.registry, blob.digest)
 
-        async def sample(span: _Span) -> bytes:
-            async with self._parts.upstreams.open_blob(
-                repository,
-                blob.digest,
-                login,
-                start=span[0],
-                stop=span[1],
-                urgency=Urgency.SMALL,
-                max_token_age=self._parts.policy.max_token_age,
-                is_sample=True,
-            ) as stream:
-                return b"".join([data async for data in stream])
-
         async def check() -> Fact:
-            if await _hash(spans, sample) != expected:
+            if await _hash(spans, lambda span: self._sample(access, blob, *span)) != expected:
                 raise NotFound(f"{repository} lists {blob.digest}, but sends other bytes for it")
             return Fact(key, b"samples")
 
         asker = f"{repository.name}/{self._gate.fingerprint(login)}"
         await self._knowledge.need(Question(key, repository, math.inf, check, asker))
+
+    async def _sample_of_registry(self, access: Access, blob: Descriptor, start: int, stop: int) -> bytes:
+        async with self._parts.upstreams.open_blob(
+            access.repository,
+            blob.digest,
+            access.logins[0],
+            start=start,
+            stop=stop,
+            urgency=Urgency.SMALL,
+            max_token_age=self._parts.policy.max_token_age,
+            likely_size=blob.size,
+            is_sample=True,
+        ) as stream:
+            return b"".join([data async for data in stream])
 
     async def _hash_at_holder(self, call: HashSamples) -> bytes | None:
         """From this node's copy, or else another's. None if no node that knows this call has it whole."""

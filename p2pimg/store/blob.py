@@ -43,6 +43,7 @@ class Blob:
         self.used = time.time()
         self.awaited_until = 0.0  # monotonic; it was fetched ahead of a client that has yet to ask
         self.users = 0
+        self.on_stored: Callable[[Chunk], Awaitable[None]] | None = None  # makes room; may raise NoRoom
         self._listing: asyncio.Future[dict[int, Chunk]] | None = None
         self._receipts: list[Receipt] = []
 
@@ -136,12 +137,17 @@ class Blob:
 
         receipt = await writing(both)
         self._receipts = [*self._receipts[1 - _RECEIPTS :], receipt]
-        self.empty = False
+        await self._stored(chunk)
 
     async def note(self, chunk: Chunk) -> None:
         """Record a verified chunk, so that a restart resumes after it."""
         await writing(self.files.note, chunk)
+        await self._stored(chunk)
+
+    async def _stored(self, chunk: Chunk) -> None:
         self.empty = False
+        if self.on_stored:
+            await self.on_stored(chunk)
 
     def _take_receipt(self, chunk: Chunk) -> Receipt | None:
         if receipt := next((one for one in self._receipts if one.chunk == chunk), None):

@@ -15,7 +15,7 @@ from p2pimg.oci.errors import Corrupt
 from p2pimg.oci.quantity import Space
 from p2pimg.store import inventory
 from p2pimg.store.blob import Blob, writing
-from p2pimg.store.eviction import Evictor
+from p2pimg.store.eviction import Evictor, no_room
 from p2pimg.store.files import NoRoom
 from p2pimg.store.ledger import Ledger, cost
 from p2pimg.store.loan import Loan
@@ -50,7 +50,7 @@ class Cache:
         self._pins = self.records.table("pins")
         self._pinned: set[str] | None = None
         self._evictor = Evictor(self)
-        self._evicting = asyncio.Lock()
+        self._evicting = self._evictor.turn
         self._busy: dict[Digest, asyncio.Event] = {}
 
     def load(self) -> None:
@@ -63,6 +63,8 @@ class Cache:
         for blob in blobs:
             self.blobs[blob.digest] = blob
             self.ledger.add(blob)
+            if not blob.finished:
+                self.ledger.set_taken(blob, inventory.written(blob))
 
     def resize(self, limit: Space, floor: Space) -> None:
         """What no longer fits is evicted within a few seconds."""
@@ -84,8 +86,8 @@ class Cache:
 
     @property
     def used(self) -> int:
-        """Bytes of disk, lists and folders included. Partial blobs count in full: their room is promised."""
-        return self.ledger.total
+        """Bytes of disk, lists and folders included. A partial blob counts with the room made for it."""
+        return self.ledger.used
 
     @contextmanager
     def using(self, blob: Blob, *, touch: bool = True) -> Iterator[Blob]:
@@ -104,18 +106,19 @@ class Cache:
                 blob.forget_list()
 
     async def begin(self, digest: Digest, size: int) -> tuple[Blob, dict[int, Chunk] | None]:
-        """Make room, and give the blob with the chunks it has, or with None if it has all by now.
+        """The blob with the chunks it has, or with None if it has all by now. Use it before the next await.
 
-        Use it before the next await.
+        Raises NoRoom if it could not fit. Room is made as its chunks are noted, which may raise NoRoom too.
         """
         async with self._alone_with(digest):
             return await self._begin(digest, size)
 
     async def finish(self, blob: Blob, chunks: dict[int, Chunk]) -> None:
+        await self._evictor.grow(blob, cost(blob))
         await writing(blob.files.write_list, chunks)
         if not self.is_current(blob):
             raise NoRoom(f"{blob.digest} was removed while it arrived")
-        blob.finished, blob.empty, blob.used = True, False, time.time()
+        blob.finished, blob.empty, blob.used, blob.on_stored = True, False, time.time(), None
         self.ledger.partial.discard(blob)
         self.ledger.touch(blob)
         self.on_change(blob.digest, True)
@@ -152,6 +155,7 @@ class Cache:
             with self.using(blob):
                 try:
                     if chunks is not None:
+                        await self._evictor.grow(blob, cost(blob))
                         await self.finish(blob, await blob.write_all(read))
                 except BaseException:
                     self._drop(blob)
@@ -183,7 +187,7 @@ class Cache:
                     async with self._evicting:
                         used_before = math.inf if self.is_pinned(blob.digest) else blob.used
                         if not await self._evictor.make_room(cost(blob), used_before):
-                            raise NoRoom(f"no room for {blob.size} bytes within --cache-size and --min-free")
+                            raise no_room(blob)
                         self.ledger.add(blob)
                     await blob.write_own_copy()
                     if not blob.finished:
@@ -241,17 +245,20 @@ class Cache:
         blob = Blob(self.root / "blobs", digest, size)
         async with self._evicting:
             old = self.blobs.get(digest)
-            with self.using(old or blob):  # what a partial blob has yet to write is counted while it is used
-                if not await self._evictor.make_room(0 if old else cost(blob)):
-                    raise NoRoom(f"no room for {size} bytes within --cache-size and --min-free")
+            with self.using(old or blob):  # what a partial blob claims is counted while it is used
+                if not await self._evictor.could_fit(blob, 0 if old else cost(blob)):
+                    raise no_room(blob)
+            taken = self.ledger.taken_by(old) if old and old in self.ledger else 0
             if old:
                 self.ledger.discard(old)
             self.blobs[digest] = blob
             self.ledger.add(blob)
+            self.ledger.set_taken(blob, taken)
         with self.using(blob):
             blob.empty = not old
             chunks, damaged = await writing(blob.files.resume)
             blob.empty = not chunks
+        blob.on_stored = self._evictor.follower(blob, chunks.values())
         if damaged and not (old and old.spoilt):
             self.on_damage()
         return blob, chunks

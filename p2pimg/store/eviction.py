@@ -8,64 +8,138 @@
 6. the other tiny blobs
 
 Pinned blobs never go, nor those that a client or a neighbour is reading.
+
+A blob's size is only a claim until its bytes arrive. When it begins, the evictor merely checks that it could
+fit. Room is then made in steps, each for twice what has arrived.
 """
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
 from itertools import accumulate, chain, islice
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Protocol
 
+from p2pimg.oci.chunks import Chunk
+from p2pimg.oci.digest import Digest
 from p2pimg.store import inventory
 from p2pimg.store.blob import Blob, writing
-from p2pimg.store.ledger import cost
-
-if TYPE_CHECKING:
-    from p2pimg.store.cache import Cache
+from p2pimg.store.files import NoRoom
+from p2pimg.store.ledger import Ledger, cost
 
 log = logging.getLogger(__name__)
 
 MAX_BLOBS = 100_000
 _TINY_SHARE = 0.1
 _ASKED_AT_ONCE = 512
+_FIRST_CHUNKS = 8  # that may be on their way at once
 _SETTLING = 0.5  # a reader that has had its last byte lets go of the blob a moment later
 
 
+def no_room(blob: Blob) -> NoRoom:
+    return NoRoom(f"no room for {blob.size} bytes within --cache-size and --min-free")
+
+
+class _Cache(Protocol):
+    """What the evictor needs of the cache."""
+
+    root: Path
+    blobs: dict[Digest, Blob]
+    ledger: Ledger
+    limit: int
+    floor: int
+    capacity: int
+    evictions: int
+    plentiful: Callable[[Sequence[Digest]], Awaitable[Collection[Digest]]]
+    on_change: Callable[[Digest, bool], None]
+
+    def finished(self, digest: Digest) -> Blob | None: ...
+
+    def is_idle(self, blob: Blob) -> bool: ...
+
+    def is_pinned(self, digest: Digest) -> bool: ...
+
+    async def remove(self, blob: Blob) -> None: ...
+
+
 class Evictor:
-    def __init__(self, cache: "Cache") -> None:
+    """One task at a time makes room: the one that holds `turn`."""
+
+    def __init__(self, cache: _Cache) -> None:
         self._cache, self._ledger = cache, cache.ledger
+        self.turn = asyncio.Lock()
 
     async def make_room(self, size: int, used_before: float = math.inf) -> bool:
-        """Evicts nothing unless that makes enough room. One call at a time."""
-        short = await self._shortfall(size)
-        if short <= 0:
-            return True
+        """For a new blob of a known size. Evicts nothing unless that makes enough room."""
         can_go = self._test(used_before)
+        if not await self._could_free(await self._shortfall(size, with_claims=True), can_go):
+            return False
+        return await self._evict(await self._shortfall(size), can_go, spare_tiny=False)
+
+    async def could_fit(self, blob: Blob, size: int) -> bool:
+        """Whether `size` more bytes could be made to fit, beside all that the blobs now arriving claim."""
+        can_go = self._test(math.inf)
+        if not await self._could_free(await self._shortfall(size, with_claims=True), can_go):
+            return False
+        # The first chunks are written before room is made for them, so the disk itself must not be full.
+        first_chunks = min(cost(blob), _FIRST_CHUNKS * blob.layout.chunk_size)
+        free = await writing(inventory.free_space, self._cache.root, ())
+        return await self._evict(first_chunks - free, can_go, spare_tiny=False)
+
+    def follower(self, blob: Blob, stored: Iterable[Chunk]) -> Callable[[Chunk], Awaitable[None]]:
+        """What to call as each further chunk of a partial blob is stored."""
+        arrived = sum(chunk.length for chunk in stored)
+
+        async def on_stored(chunk: Chunk) -> None:
+            nonlocal arrived
+            arrived += chunk.length
+            if self._ledger.taken_by(blob) < 1.5 * arrived:  # early, since more chunks are being written
+                await self.grow(blob, 2 * arrived)
+
+        return on_stored
+
+    async def grow(self, blob: Blob, room: int) -> None:
+        """Lets a partial blob that is in use take `room` bytes in all, or raises NoRoom. Takes the turn."""
+        if blob not in self._ledger.claimed:
+            return
+        async with self.turn:
+            if room <= (taken := self._ledger.taken_by(blob)):
+                return
+            self._ledger.set_taken(blob, room)
+            short, can_go = await self._shortfall(0, is_new=not taken), self._test(math.inf)
+            if not (
+                await self._could_free(short, can_go) and await self._evict(short, can_go, spare_tiny=False)
+            ):
+                self._ledger.set_taken(blob, taken)
+                raise no_room(blob)
+
+    async def trim(self) -> None:
+        """Frees what it can, if the limit has been lowered or others have filled the disk."""
+        await self._evict(await self._shortfall(0), self._test(math.inf), spare_tiny=True)
+
+    async def _shortfall(self, size: int, *, with_claims: bool = False, is_new: bool = False) -> int:
+        cache, ledger = self._cache, self._ledger
+        arriving = [blob for blob in ledger.partial if blob.users]
+        claimed = sum(ledger.claimed.get(blob, 0) for blob in arriving)
+        spare = await writing(inventory.free_space, cache.root, ()) - cache.floor
+        if arriving and spare - size < sum(blob.size for blob in arriving):
+            spare = await writing(inventory.free_space, cache.root, arriving) - cache.floor + claimed
+        cache.capacity = max(0, min(cache.limit, ledger.used + spare))
+        crowded = len(cache.blobs) + (size > 0) > MAX_BLOBS and (size > 0 or is_new)
+        size += claimed if with_claims else 0
+        return max(ledger.used + size - cache.limit, size - spare, int(crowded))
+
+    async def _could_free(self, short: int, can_go: Callable[[Blob], bool]) -> bool:
         deadline = time.monotonic() + _SETTLING
-        while not self._enough(short, can_go):
+        while short > 0 and not self._enough(short, can_go):
             hopeful = self._enough(short, lambda b: can_go(b) or (b.finished and b.users > 0))
             if not hopeful or time.monotonic() > deadline:
                 return False
             await asyncio.sleep(0.05)
-        return await self._evict(short, can_go, spare_tiny=False)
-
-    async def trim(self) -> None:
-        """Frees what it can, if the limit has been lowered or others have filled the disk."""
-        if (short := await self._shortfall(0)) > 0:
-            await self._evict(short, self._test(math.inf), spare_tiny=True)
-
-    async def _shortfall(self, size: int) -> int:
-        cache = self._cache
-        arriving = [blob for blob in self._ledger.partial if blob.users]
-        spare = await writing(inventory.free_space, cache.root, ()) - cache.floor
-        if arriving and spare - size < sum(blob.size for blob in arriving):
-            spare = await writing(inventory.free_space, cache.root, arriving) - cache.floor
-        cache.capacity = max(0, min(cache.limit, cache.used + spare))
-        crowded = size > 0 and len(cache.blobs) >= MAX_BLOBS
-        return max(cache.used + size - cache.limit, size - spare, int(crowded))
+        return True
 
     def _test(self, used_before: float) -> Callable[[Blob], bool]:
         cache = self._cache
@@ -77,16 +151,20 @@ class Evictor:
         if short > self._ledger.total:
             return False
         everything = chain(self._ledger.oldest_first(tiny=False), self._ledger.oldest_first(tiny=True))
-        return any(freed >= short for freed in accumulate(map(cost, filter(can_go, everything))))
+        sizes = map(self._ledger.taken_by, filter(can_go, everything))
+        return any(freed >= short for freed in accumulate(sizes))
 
     async def _evict(self, short: int, can_go: Callable[[Blob], bool], *, spare_tiny: bool) -> bool:
+        if short <= 0:
+            return True
         async with aclosing(self._in_order(can_go, spare_tiny)) as blobs:
             async for blob in blobs:
                 if can_go(blob):
                     log.info("evicting", extra={"digest": blob.digest, "size": blob.size})
                     self._cache.evictions += not blob.empty
+                    short -= self._ledger.taken_by(blob)
                     await self._cache.remove(blob)
-                    if (short := short - cost(blob)) <= 0:
+                    if short <= 0:
                         return True
         return False
 

@@ -56,15 +56,17 @@ def free_space(root: Path, arriving: Iterable[Blob]) -> int:
     disk = os.statvfs(root)
     if disk.f_flag & os.ST_RDONLY:
         raise NoRoom("the cache's disk is read-only")
-    free = disk.f_bavail * disk.f_frsize
-    for blob in arriving:
-        written = 0
-        with suppress(OSError):
-            for entry in list(os.scandir(blob.folder)):
-                with suppress(OSError):
-                    written += entry.stat().st_blocks * 512
-        free -= max(0, blob.size - written)
-    return free
+    return disk.f_bavail * disk.f_frsize - sum(max(0, blob.size - written(blob)) for blob in arriving)
+
+
+def written(blob: Blob) -> int:
+    """The bytes that its files take."""
+    total = 0
+    with suppress(OSError):
+        for entry in list(os.scandir(blob.folder)):
+            with suppress(OSError):
+                total += entry.stat().st_blocks * 512
+    return total
 
 
 def touch(folder: Path, when: float) -> None:

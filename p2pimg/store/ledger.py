@@ -20,7 +20,7 @@ def cost(blob: Blob) -> int:
 
 
 class Queue:
-    """Least recently used first. Partial blobs count in full: their room is promised."""
+    """Least recently used first. `total` counts partial blobs in full."""
 
     def __init__(self) -> None:
         self.total = 0
@@ -31,10 +31,25 @@ class Ledger:
     def __init__(self) -> None:
         self.large, self.tiny = Queue(), Queue()
         self.partial: set[Blob] = set()  # the cache takes a blob out once it is whole
+        # The part of a partial blob's cost that is only claimed so far: no room has been made for it.
+        self.claimed: dict[Blob, int] = {}
 
     @property
     def total(self) -> int:
         return self.large.total + self.tiny.total
+
+    @property
+    def used(self) -> int:
+        return self.total - sum(self.claimed.values())
+
+    def taken_by(self, blob: Blob) -> int:
+        return cost(blob) - self.claimed.get(blob, 0)
+
+    def set_taken(self, blob: Blob, room: int) -> None:
+        if blob in self and room < cost(blob):
+            self.claimed[blob] = cost(blob) - room
+        else:
+            self.claimed.pop(blob, None)
 
     def __contains__(self, blob: Blob) -> bool:
         return self._queue(blob).blobs.get(blob.digest) is blob
@@ -50,6 +65,7 @@ class Ledger:
             del self._queue(blob).blobs[blob.digest]
             self._queue(blob).total -= cost(blob)
             self.partial.discard(blob)
+            self.claimed.pop(blob, None)
 
     def touch(self, blob: Blob) -> None:
         if blob in self:

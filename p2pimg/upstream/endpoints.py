@@ -107,11 +107,6 @@ class UpstreamRules:
         """False for a registry that a client may run: one that the operator has not named in full."""
         return registry == DOCKER_HUB or registry in self._named or registry in map(str.lower, self.allow)
 
-    def replace(self, new: UpstreamRules) -> None:
-        """Takes the URLs and guards of `new`, in place. Requests in flight finish where they began."""
-        for name in ("urls", "allow", "allow_local", "_named"):
-            object.__setattr__(self, name, getattr(new, name))
-
     def endpoints(self, registry: str) -> Sequence[Endpoint]:
         if named := self._named.get(registry):
             return named
