@@ -27,7 +27,7 @@ class Settings:
         "HOST:PORT", "a second pull API, of public images only, for nodes with no daemon yet", Address.parse
     )
     metrics_listen: Address | None = o.option(
-        "HOST:PORT", "health and metrics alone, for scrapers that can't reach --listen", Address.parse
+        "HOST:PORT", "health, metrics and `p2pimg wait`, for clients that can't reach --listen", Address.parse
     )
     peer_listen: Address | None = o.option(
         "HOST:PORT", "control traffic; the swarm uses the next port. With --peers, :5051", Address.parse
@@ -153,6 +153,12 @@ class Settings:
     bypass: bool = o.switch("refuse every pull at once, so that clients go to their registries")
     bypass_registry: tuple[str, ...] = o.repeated(
         "NAME", "the same, for these registries only", o.each(parse_registry)
+    )
+    warm_pools: Path | None = o.option(
+        "PATH", "a TOML file, or a folder of them, that says which nodes keep which images", o.parse_path
+    )
+    pull_secrets_dir: Path | None = o.option(
+        "DIR", "Docker config files, which entries of --warm-pools name as their pull-secret", o.parse_path
     )
 
     @property

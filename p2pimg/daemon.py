@@ -101,6 +101,7 @@ class Daemon:
             keep_warm=settings.keep_warm,
             keep_warm_unpack=settings.keep_warm_unpack,
         )
+        self.operations.keep_warm.use_files(settings.warm_pools, settings.pull_secrets_dir)
         admin, fanout = self.operations.admin, self.operations.fanout
         self.imports = Imports(self.puller, fanout)
         self.uploads = ImportUploads(self.puller, admin, self.imports)
@@ -181,7 +182,11 @@ class Daemon:
             ),
             ("--public-listen", settings.public_listen, [self.mirrors[1].add_routes]),
             ("--pod-listen", settings.pod_listen, [self.mirrors[2].add_routes]),
-            ("--metrics-listen", settings.metrics_listen, [self.health.add_routes, metrics.add_routes]),
+            (
+                "--metrics-listen",
+                settings.metrics_listen,
+                [self.health.add_routes, metrics.add_routes, self.operations.add_wait_route],
+            ),
         ]
         doors = []
         for flag, address, routes in plans:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from p2pimg.oci import model
 from p2pimg.oci.address import Address
 from p2pimg.oci.errors import Invalid, quote
 from p2pimg.oci.reference import Reference, parse_registry
@@ -120,7 +121,7 @@ def parse_labels(texts: Sequence[str]) -> dict[str, str]:
 def parse_wish(text: str) -> tuple[Reference, dict[str, str]]:
     """An image, and the labels of the nodes that are to keep it."""
     image, *labels = text.split(";")
-    return Reference.parse(image), parse_labels([label for label in labels if label.strip()])
+    return model.parse_name(image), parse_labels([label for label in labels if label.strip()])
 
 
 def parse_upstreams(texts: Sequence[str]) -> dict[str, tuple[str, ...]]:

@@ -29,6 +29,7 @@ C = TypeVar("C", bound=Call[Any])
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 VIEW_LIFETIME = 12 * 3600
+_LONGEST_VIEW = 366 * 86400
 _VIEW = "status page"
 _MAX_OPEN = 256
 _BODY_DEADLINE = 30
@@ -87,8 +88,14 @@ class Admin:
         app.router.add_get(PREFIX, self._greet)
         app.add_routes(self._routes)
 
-    def view_token(self) -> str:
-        return _sign(self._keys().secret(_VIEW), str(int(time.time()) + VIEW_LIFETIME))
+    def add_route_of(self, kind: type[Call[Any]], app: web.Application) -> None:
+        """Serves this one call on another port too."""
+        app.add_routes(route for route in self._routes if route.path == PREFIX + kind.__name__)
+
+    def view_token(self, lifetime: float = VIEW_LIFETIME) -> str:
+        if not 1 <= lifetime <= _LONGEST_VIEW:
+            raise Invalid("a token is valid for at least a second, and at most 366 days")
+        return _sign(self._keys().secret(_VIEW), str(int(time.time() + lifetime)))
 
     async def _greet(self, request: web.Request) -> web.Response:
         return respond(self._greeting)

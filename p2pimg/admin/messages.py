@@ -50,6 +50,8 @@ class Preheat(Call[Heating]):
     pin: bool = False
     unpack: bool = False
     timeout: float = 7200
+    include: list[str] = []  # patterns for a model's files
+    exclude: list[str] = []
 
 
 class CachedImage(msgspec.Struct):

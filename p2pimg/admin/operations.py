@@ -13,7 +13,10 @@ from p2pimg.admin.cache.inventory import Inventory
 from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.fanout import Fanout
 from p2pimg.admin.preheat.keep_warm import KeepWarm
+from p2pimg.admin.preheat.messages import CheckReady, IssueViewToken
+from p2pimg.admin.preheat.planner import ModelSource
 from p2pimg.admin.preheat.preheater import Preheater
+from p2pimg.admin.preheat.readiness import ReadinessCheck
 from p2pimg.admin.preheat.warmer import Warmer
 from p2pimg.admin.pulls.history import History
 from p2pimg.admin.pulls.messages import ListPulls
@@ -35,17 +38,20 @@ class Operations:
         secret_folder: Path | None,
         keep_warm: Sequence[tuple[Reference, Mapping[str, str]]],
         keep_warm_unpack: bool,
+        models: ModelSource | None = None,
     ) -> None:
         parts = puller.parts
         self.admin = admin = Admin(lambda: parts.network.keys, secret_folder)
         self.fanout = fanout = Fanout(parts.coordinators, puller.node)
-        warmer, housekeeping = Warmer(puller, unpacker), Housekeeping(puller.knowledge, fanout)
+        warmer, housekeeping = Warmer(puller, unpacker, models), Housekeeping(puller.knowledge, fanout)
         self._inventory = Inventory(puller)
         self.conditions = Conditions()
-        self.keep_warm = KeepWarm(puller, warmer, keep_warm, keep_warm_unpack)
+        self.keep_warm = KeepWarm(puller, warmer, keep_warm, keep_warm_unpack, self.conditions)
         self._observer = Observer(puller, budgets)
         self._overview = Overview(admin, fanout, self._observer, parts.tasks)
         admin.add_stream(messages.Preheat, Preheater(puller, fanout, warmer).preheat)
+        admin.add(CheckReady, ReadinessCheck(puller, fanout, warmer, self.keep_warm).check, viewable=True)
+        admin.add(IssueViewToken, self._issue_view_token)
         admin.add(messages.ListCache, housekeeping.list_cache)
         admin.add(messages.Remove, housekeeping.remove)
         admin.add(messages.Unpin, housekeeping.unpin)
@@ -55,6 +61,13 @@ class Operations:
     def add_routes(self, app: web.Application) -> None:
         self.admin.add_routes(app)
         self._overview.add_routes(app)
+
+    def add_wait_route(self, app: web.Application) -> None:
+        """For pipelines, which can't reach --listen."""
+        self.admin.add_route_of(CheckReady, app)
+
+    async def _issue_view_token(self, call: IssueViewToken) -> str:
+        return self.admin.view_token(call.seconds)
 
     async def run(self) -> None:
         await asyncio.gather(self.keep_warm.run(), self._observer.run())

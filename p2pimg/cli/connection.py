@@ -55,7 +55,8 @@ class NoDaemon(Unavailable):
 class Connection:
     """Uses no proxy and follows no redirect, so that the secret goes only to the address that was given."""
 
-    def __init__(self, url: str | None, key_file: Path | None) -> None:
+    def __init__(self, url: str | None, key_file: Path | None, view_token: str = "") -> None:
+        self._view_token = view_token
         self.settings = config.load({"cluster_key_file": [str(key_file)]} if key_file else {}, check=False)
         self._tls, self.address = _parse_url(url or os.environ.get("P2PIMG_DAEMON", ""), self.settings.listen)
         self.url = f"http{'s' * self._tls}://{self.address}"
@@ -107,6 +108,8 @@ class Connection:
 
     @functools.cached_property
     def _authorization(self) -> dict[str, str]:
+        if self._view_token:
+            return {"Authorization": f"Bearer {self._view_token}"}
         key_file = self.settings.cluster_key_file
         key = config.read_key(key_file) if key_file else ""
         if self.greeting.folder and _is_loopback(self.address.host):
@@ -118,6 +121,10 @@ class Connection:
         return {"Authorization": f"Bearer {Keys(key).secret(protocol.PURPOSE).hex()}"}
 
     def _check(self, response: http.client.HTTPResponse) -> None:
+        if response.status == 401 and self._view_token:
+            raise Denied(
+                f"the daemon at {self.url} refuses the token: it has expired, or is another cluster's"
+            )
         if response.status == 401:
             used = self.greeting.folder or self.settings.cluster_key_file
             raise Denied(f"the daemon at {self.url} has a different cluster key from the one in {used}")

@@ -14,6 +14,8 @@ COMMANDS = {
     "pulls": ("pulls", "Show recent pulls, and where their time went"),
     "doctor": ("doctor", "Find what keeps this node from using the mirror, and how to mend it"),
     "preheat": ("preheat", "Put images on nodes before they are needed"),
+    "wait": ("wait", "Wait until the nodes that keep an image warm are ready"),
+    "token": ("token", "Make a view-only token, for wait and the status page"),
     "cache": ("cache", "List, remove and unpin cached images"),
     "purge": ("purge", "Forget a tag on every node"),
     "import": ("import_", "Seed an image from Docker Engine, an archive or an OCI layout"),

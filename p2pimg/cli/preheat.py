@@ -16,6 +16,7 @@ from p2pimg.cli import output
 from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
 from p2pimg.oci.errors import Invalid, Unavailable, quote
 from p2pimg.oci.login import Login
+from p2pimg.oci.model import HUB, Model, parse_name
 from p2pimg.oci.quantity import parse_seconds
 from p2pimg.oci.reference import Reference
 from p2pimg.upstream.credentials import DockerConfig
@@ -45,9 +46,16 @@ def preheat(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
+    include: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Only these files of a model. Repeatable.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Not these files of a model. Repeatable.")
+    ] = None,
 ) -> None:
     """Put images on every live node, or on some, from one upstream copy. Returns when they hold them.
 
+    A tag is always checked with its registry first. For an hf:// model, the token is HF_TOKEN.
     Exits with 1, and names the nodes, if any could not get an image.
 
     \b
@@ -55,25 +63,19 @@ def preheat(
       p2pimg preheat ghcr.io/org/trainer:v7
       p2pimg preheat --label pool=gpu --unpack --pin ghcr.io/org/trainer:v7
       p2pimg preheat --share 10% --docker-config pull-secret.json registry.example/app:2
+      p2pimg preheat --include '*.safetensors' --include '*.json' hf://org/model
     """
-    references = [Reference.parse(image) for image in images]
-    if count is not None and share is not None:
-        raise Invalid("give --count or --share, not both")
-    selection = Selection(
-        _parsed("--label", options.parse_labels, _split(label)),
-        _parsed("--node", options.each(options.parse_name), _split(node)),
-        0 if count is None else _parsed("--count", options.parse_count, count),
-        0 if share is None else _parsed("--share", _parse_share, share),
-    )
-    if (node and not selection.names) or (label and not selection.labels):
-        raise Invalid("--label or --node is empty; leave it out to preheat every node")
-    if not (seconds := _parsed("--timeout", parse_seconds, timeout)):
-        raise Invalid("--timeout: it must be above 0")
+    references = [parse_name(image) for image in images]
+    selection, seconds = parse_selection(label, node, count, share), parse_timeout(timeout)
     connection = Connection(daemon, key_file)
     logins = asyncio.run(_logins(_find_config(docker_config), references, given=bool(docker_config)))
+    token = os.environ.get("HF_TOKEN", "").strip()
+    if token and any(isinstance(reference, Model) for reference in references):
+        logins[HUB] = Login("", token)
     if logins and not connection.is_private:
         output.warn(f"a registry login goes to {connection.url} unencrypted; over loopback it would not")
     call = Preheat([str(reference) for reference in references], selection, logins, pin, unpack, seconds)
+    call.include, call.exclude = include or [], exclude or []
     with output.Progress(quiet=as_json) as progress:
         for heating in connection.follow(call):
             for image in (image for image in heating.images if image.bytes_wanted):
@@ -84,6 +86,28 @@ def preheat(
         _report(heating, "unpacked" if unpack else "held")
     if any(image.error or image.failed for image in heating.images):
         raise typer.Exit(output.FAILED)
+
+
+def parse_selection(
+    label: list[str] | None, node: list[str] | None, count: str | None, share: str | None = None
+) -> Selection:
+    if count is not None and share is not None:
+        raise Invalid("give --count or --share, not both")
+    selection = Selection(
+        _parsed("--label", options.parse_labels, _split(label)),
+        _parsed("--node", options.each(options.parse_name), _split(node)),
+        0 if count is None else _parsed("--count", options.parse_count, count),
+        0 if share is None else _parsed("--share", _parse_share, share),
+    )
+    if (node and not selection.names) or (label and not selection.labels):
+        raise Invalid("--label or --node is empty; leave it out to choose every node")
+    return selection
+
+
+def parse_timeout(timeout: str) -> float:
+    if not (seconds := _parsed("--timeout", parse_seconds, timeout)):
+        raise Invalid("--timeout: it must be above 0")
+    return seconds
 
 
 def _split(texts: Sequence[str] | None) -> list[str]:

@@ -16,11 +16,13 @@ from blake3 import blake3
 
 from p2pimg.admin.fanout import Fanout, Gathered
 from p2pimg.admin.messages import Heated, Heating, Preheat, Selection, Trouble
-from p2pimg.admin.preheat.plans import each, make_plan, parse_images
-from p2pimg.admin.preheat.warmer import HowWarm, Warm, Warmer, Warmth
+from p2pimg.admin.preheat.plans import check_unpackable, each, parse_images
+from p2pimg.admin.preheat.warmer import CheckUnpack, HowWarm, Warm, Warmer, Warmth
 from p2pimg.cluster.roster import Node
+from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Invalid, NotFound, Unavailable, quote
 from p2pimg.oci.login import ANONYMOUS
+from p2pimg.oci.model import Model
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.puller import Puller
 
@@ -29,7 +31,7 @@ _IMAGES_AT_ONCE = 4
 _SILENT_FOR = 10.0  # a node that restarts within this time starts again
 _ABSENT_AFTER = 6.0  # longer than a node that has come back stays marked as down
 _MAX_PLATFORMS = 32
-_VERDICT_WITHIN = 10.0
+_CHECK_UNPACK_WITHIN = 45.0
 
 
 def matches(node: Node, selection: Selection) -> bool:
@@ -57,6 +59,16 @@ def choose(nodes: Sequence[Node], selection: Selection, salt: str) -> list[Node]
     count = selection.count or math.ceil(round(len(fitting) * (selection.share or 1), 6))
     fitting.sort(key=lambda node: blake3(f"{salt} {node.name} {node.address}".encode()).digest(8))
     return sorted(fitting[: max(1, count)], key=lambda node: (node.name, node.address))
+
+
+def _targets(call: Preheat) -> list[Reference]:
+    targets = parse_images(call.images)
+    models = [target for target in targets if isinstance(target, Model)]
+    if models and call.unpack:
+        raise Invalid(f"a runtime can't unpack the model {models[0]}: leave out --unpack")
+    if (call.include or call.exclude) and not models:
+        raise Invalid("--include and --exclude choose files of an hf:// model, and none was named")
+    return [Model.parse(str(t), call.include, call.exclude) if t in models else t for t in targets]
 
 
 @dataclass
@@ -115,7 +127,7 @@ class Preheater:
         self._puller, self._fanout, self._warmer = puller, fanout, warmer
 
     async def preheat(self, call: Preheat) -> AsyncGenerator[Heating]:
-        began, runs = time.monotonic(), [_Run(image) for image in parse_images(call.images)]
+        began, runs = time.monotonic(), [_Run(image) for image in _targets(call)]
         if not runs or not call.timeout > 0:
             raise Invalid("a preheat needs an image, and a timeout above 0")
         live, gone = await self._fanout.roll_call(_ABSENT_AFTER)
@@ -129,9 +141,15 @@ class Preheater:
             seconds = round(time.monotonic() - began, 2)
             return Heating([run.summary() for run in runs], len(nodes), names, absent, seconds)
 
+        unable = await self._unable_to_unpack(nodes) if call.unpack else []
+        left_out = {trouble.address for trouble in unable}
+        able = [node for node in nodes if node.address not in left_out]
+
         async def heat(run: _Run) -> None:
             try:
-                await self._plan(run, call, nodes)
+                run.unserved += unable
+                if able:
+                    await self._plan(run, call, able)
                 await asyncio.gather(*map(self._follow, run.groups))
             except Error as error:
                 run.error = str(error)
@@ -153,47 +171,51 @@ class Preheater:
                 group.give_up(late, "unknown", "pulling", "unpacking")
         yield heating([node.name for node in nodes])
 
+    async def _unable_to_unpack(self, nodes: list[Node]) -> list[Trouble]:
+        """A node of an older release can't say, and finds out when it tries."""
+        names = {node.address: node.name for node in nodes}
+        answers = (await self._fanout.gather(CheckUnpack(), list(names), _CHECK_UNPACK_WITHIN)).answers
+        return [Trouble(names[address], address, reason) for address, reason in answers.items() if reason]
+
     async def _plan(self, run: _Run, call: Preheat, nodes: list[Node]) -> None:
-        puller, image = self._puller, run.image
+        planner, image = self._warmer.planner, run.image
         offered = call.logins.get(image.repository.registry, ANONYMOUS)
-        _, access = await puller.manifests.resolve(
-            await puller.access(image.repository, offered), image.target
-        )
-        top = await puller.manifests.get(access, image.target)
-        run.digest, login = top.digest, access.logins[0]
-        if login and await self._is_public(image):  # the login has spared the quota, and is needed no further
-            login = ANONYMOUS
-        for_runtime = offered if call.unpack and offered and login == offered else None
-        groups: dict[str, _Group] = {}
+        try:
+            resolved = await planner.resolve(image, offered, max_age=0)  # it may have been pushed just now
+        except Unavailable as error:
+            hint = (
+                "" if isinstance(image.target, Digest) else "; a cached image can be preheated by its digest"
+            )
+            raise Unavailable(f"{error}{'' if isinstance(image, Model) else hint}") from None
+        run.digest = resolved.version
         platforms = sorted({node.platform for node in nodes})
         if len(platforms) > _MAX_PLATFORMS:
             raise Unavailable(f"the nodes have more than {_MAX_PLATFORMS} platforms")
+        groups: dict[tuple[Digest, ...], _Group] = {}
         for platform in platforms:
             some = {node.address: node for node in nodes if node.platform == platform}
             try:
-                plan = await make_plan(puller, access, image, top, platform)
+                plan = await resolved.plan(platform)
+                if call.unpack:
+                    check_unpackable(plan)
             except Error as error:
                 run.unserved += [Trouble(node.name, node.address, str(error)) for node in some.values()]
                 continue
-            warm = Warm(secrets.token_hex(8), plan, not login, call.pin, call.unpack, for_runtime)
-            group = groups.setdefault(plan.manifests[-1][0], _Group(warm))
+            warm = Warm(secrets.token_hex(8), plan, True, call.pin, call.unpack)
+            group = groups.setdefault(tuple(plan.digests), _Group(warm))
             group.nodes |= some
             group.states |= dict.fromkeys(some, Warmth("unknown"))
         if not groups and len(reasons := {trouble.reason for trouble in run.unserved}) == 1:
             run.unserved = []
             raise Unavailable(reasons.pop())
-        for group in groups.values() if login else ():
-            group.reader = secrets.token_hex(8)
-            self._warmer.start(Warm(group.reader, group.call.plan, may_read=True), access)
+        login = resolved.access.logins[0]
+        # For a public image the login has spared the quota, and is needed no further.
+        if login and groups and not await planner.is_public(image, next(iter(groups.values())).call.plan):
+            for group in groups.values():
+                group.call.may_read, group.reader = False, secrets.token_hex(8)
+                group.call.login = offered if call.unpack and login == offered else None
+                self._warmer.start(Warm(group.reader, group.call.plan, may_read=True), resolved.access)
         run.groups = list(groups.values())
-
-    async def _is_public(self, image: Reference) -> bool:
-        stranger = await self._puller.access(image.repository, ANONYMOUS, trusted=False)
-        try:
-            await asyncio.wait_for(self._puller.manifests.resolve(stranger, image.target), _VERDICT_WITHIN)
-        except (Error, TimeoutError):
-            return False
-        return True
 
     async def _follow(self, group: _Group) -> None:
         planned, plan = time.monotonic(), group.call.plan

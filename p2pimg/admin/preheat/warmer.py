@@ -9,12 +9,14 @@ from typing import Literal
 
 import msgspec
 
+from p2pimg.admin.preheat.planner import ModelSource, Planner
 from p2pimg.admin.preheat.plans import Plan, each
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Error, Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor
+from p2pimg.oci.model import is_model, parse_name
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.journal.pull import Pull
 from p2pimg.pull.puller import Access, Puller
@@ -26,6 +28,7 @@ PIN = "pin"
 _AT_ONCE = 32
 _MAX_JOBS = 256
 _KEPT_FOR = 300.0
+_MAX_MODELS = 32
 
 
 class Warmth(msgspec.Struct, array_like=True):
@@ -49,6 +52,10 @@ class HowWarm(Call[Warmth]):
     job: str
 
 
+class CheckUnpack(Call[str]):
+    """Answered with why this node can't have images unpacked, or with nothing if it can."""
+
+
 @dataclass
 class _Job:
     blobs: list[tuple[Digest, int]]
@@ -57,15 +64,18 @@ class _Job:
 
 
 def _digest_of(plan: Plan) -> str:
-    return plan.manifests[0][0] if plan.manifests else ""
+    return plan.version or plan.manifests[0][0]  # an older release sends no version
 
 
 class Warmer:
-    def __init__(self, puller: Puller, unpacker: Unpacker) -> None:
+    def __init__(self, puller: Puller, unpacker: Unpacker, models: ModelSource | None = None) -> None:
+        self.planner = Planner(puller, models)
+        self._models_held: dict[str, Plan] = {}
         self._puller, self._cache, self._unpacker = puller, puller.parts.cache, unpacker
         self._jobs: dict[str, _Job] = {}
         puller.parts.network.handlers.add(Warm, lambda call, caller: self.start(call))
         puller.parts.network.handlers.add(HowWarm, lambda call, caller: self.warmth(call.job))
+        puller.parts.network.handlers.add(CheckUnpack, lambda call, caller: unpacker.obstacle())
 
     def start(self, call: Warm, access: Access | None = None) -> Warmth:
         """With `access`, this is the node that reads the registry for the others."""
@@ -85,6 +95,10 @@ class Warmer:
         if job.state.phase == "pulling":
             job.state.held = sum(self._held(digest, size) for digest, size in job.blobs)
         return job.state
+
+    def last_plan(self, model: str) -> Plan | None:
+        """Of a model that this daemon has warmed since it started."""
+        return self._models_held.get(model)
 
     async def hold(self, plan: Plan, access: Access, pin: str = "") -> None:
         """Returns when this node has all of the image at once. `pin` says why it is to be pinned."""
@@ -109,7 +123,7 @@ class Warmer:
                 kept.enter_context(cache.using(blob))
 
             async def fetch(blob: tuple[Digest, int]) -> None:
-                await puller.blobs.hold(access, Descriptor(*blob))
+                await self._fetch(plan, access, Descriptor(*blob))
                 keep(blob[0])
 
             for digest in filter(cache.finished, plan.digests):
@@ -124,7 +138,20 @@ class Warmer:
                 keep(digest)
             if pin:
                 cache.pin(f"{pin}:{plan.image}", plan.digests)
+        if is_model(plan.image):
+            self._models_held[plan.image] = msgspec.structs.replace(plan, facts=[])
+            if len(self._models_held) > _MAX_MODELS:
+                del self._models_held[next(iter(self._models_held))]
         await cache.records.save()
+
+    async def _fetch(self, plan: Plan, access: Access, blob: Descriptor) -> None:
+        """An access with no logins takes the blob from other nodes only."""
+        if is_model(plan.image):
+            await self.planner.models.fetch(plan, blob, next(iter(access.logins), None))
+        elif access.logins:
+            await self._puller.hold_blob(access, blob)
+        else:
+            await self._puller.blobs.hold(access, blob)
 
     async def unpack(self, plan: Plan, login: Login) -> None:
         with ExitStack() as kept:
@@ -135,7 +162,7 @@ class Warmer:
     async def _run(self, job: _Job, call: Warm, access: Access | None) -> None:
         plan = call.plan
         try:
-            repository = Reference.parse(plan.image).repository
+            repository = parse_name(plan.image).repository
             for fact in plan.facts:
                 self._puller.knowledge.learn(fact)
             if not access:

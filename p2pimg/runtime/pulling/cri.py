@@ -18,17 +18,22 @@ class NoCri(Unavailable):
     """Nothing serves CRI on the socket."""
 
 
+def check(socket: Path) -> None:
+    with grpc.insecure_channel(f"unix:{socket.absolute()}", _OPTIONS) as channel:
+        try:
+            channel.unary_unary("/runtime.v1.ImageService/ImageFsInfo")(b"", timeout=30)
+        except grpc.RpcError as error:
+            raise NoCri(f"{socket} does not serve CRI ({error.details()})") from None
+
+
 def pull(socket: Path, image: Reference, login: Login, timeout: float) -> None:
     request = _field(1, _field(1, str(image).encode()))  # PullImageRequest.image.image
     if login.username:  # .auth.username and .password
         request += _field(2, _field(1, login.username.encode()) + _field(2, login.secret.encode()))
     elif login:  # .auth.identity_token
         request += _field(2, _field(5, login.secret.encode()))
+    check(socket)
     with grpc.insecure_channel(f"unix:{socket.absolute()}", _OPTIONS) as channel:
-        try:
-            channel.unary_unary("/runtime.v1.ImageService/ImageFsInfo")(b"", timeout=30)
-        except grpc.RpcError as error:
-            raise NoCri(f"{socket} does not serve CRI ({error.details()})") from None
         try:
             channel.unary_unary("/runtime.v1.ImageService/PullImage")(request, timeout=timeout)
         except grpc.RpcError as error:

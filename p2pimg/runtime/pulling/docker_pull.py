@@ -15,6 +15,13 @@ from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Reference
 
 
+def check(socket: Path) -> None:
+    try:
+        docker.APIClient(f"unix://{socket.absolute()}", "auto", 30).close()  # "auto" asks for its version
+    except (docker.errors.DockerException, OSError) as error:
+        raise Unavailable(f"Docker Engine does not answer at {socket}: {error}") from None
+
+
 def pull(socket: Path, image: Reference, login: Login, mirror: str, timeout: float) -> None:
     name, target = str(image.repository), str(image.target)
     renamed = not isinstance(image.target, Digest) and ":" not in image.repository.registry

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from p2pimg.oci.errors import Error, Unavailable
-from p2pimg.oci.login import Login
+from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.reference import Reference
 
 DEADLINE = 3600.0
@@ -22,7 +22,7 @@ _AT_ONCE = 2
 
 
 class _Order(msgspec.Struct):
-    image: str
+    image: str  # empty: only see whether a runtime answers
     login: Login
     cri_socket: str
     docker_socket: str
@@ -37,37 +37,51 @@ class Unpacker:
     _turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
 
     async def unpack(self, image: Reference, login: Login) -> None:
-        sockets = (str(self.cri_socket or ""), str(self.docker_socket or ""))
-        order = msgspec.json.encode(_Order(str(image), login, *sockets, self.mirror))
-        pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
         async with self._turns:
-            try:
-                process = await asyncio.create_subprocess_exec(
-                    sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
-                )
-            except OSError as error:
-                raise Unavailable(f"can't start a process to unpack with: {error.strerror}") from None
-            try:
-                output, _ = await asyncio.wait_for(process.communicate(order), DEADLINE + 30)
-            except TimeoutError:
-                raise Unavailable(f"the runtime did not unpack it within {DEADLINE:g} s") from None
-            finally:
-                if process.returncode is None:
-                    with suppress(ProcessLookupError):
-                        process.kill()
-                    await process.wait()
+            await self._run(str(image), login)
+
+    async def obstacle(self) -> str:
+        """Why no image could be unpacked now, or nothing if a runtime answers."""
+        try:
+            await self._run("", ANONYMOUS)
+        except Unavailable as error:
+            return str(error)
+        return ""
+
+    async def _run(self, image: str, login: Login) -> None:
+        sockets = (str(self.cri_socket or ""), str(self.docker_socket or ""))
+        order = msgspec.json.encode(_Order(image, login, *sockets, self.mirror))
+        pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+        try:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
+            )
+        except OSError as error:
+            raise Unavailable(f"can't start a process to unpack with: {error.strerror}") from None
+        try:
+            output, _ = await asyncio.wait_for(process.communicate(order), DEADLINE + 30)
+        except TimeoutError:
+            raise Unavailable(f"the runtime did not unpack it within {DEADLINE:g} s") from None
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
         if process.returncode:
             reason = output.decode(errors="replace").strip()
             raise Unavailable(f"can't unpack: {reason or f'its process ended with {process.returncode}'}")
 
 
 def _obey(order: _Order) -> None:
-    image, lacks = Reference.parse(order.image), []
+    image, lacks = Reference.parse(order.image) if order.image else None, []
     if order.cri_socket and os.path.exists(order.cri_socket):
         from p2pimg.runtime.pulling import cri
 
         try:
-            cri.pull(Path(order.cri_socket), image, order.login, DEADLINE)
+            if image:
+                cri.pull(Path(order.cri_socket), image, order.login, DEADLINE)
+            else:
+                cri.check(Path(order.cri_socket))
             return
         except cri.NoCri as error:  # as with the containerd that Docker Engine brings
             lacks.append(str(error))
@@ -76,7 +90,10 @@ def _obey(order: _Order) -> None:
     if order.docker_socket and os.path.exists(order.docker_socket):
         from p2pimg.runtime.pulling import docker_pull
 
-        docker_pull.pull(Path(order.docker_socket), image, order.login, order.mirror, DEADLINE)
+        if image:
+            docker_pull.pull(Path(order.docker_socket), image, order.login, order.mirror, DEADLINE)
+        else:
+            docker_pull.check(Path(order.docker_socket))
         return
     if order.docker_socket:
         lacks.append(f"there is no socket {order.docker_socket} (--docker-socket)")

@@ -1,0 +1,34 @@
+"""`p2pimg token`: makes a view-only token, so that a pipeline needs no cluster key."""
+
+from typing import Annotated
+
+from typer import Option
+
+from p2pimg.admin.preheat.messages import IssueViewToken
+from p2pimg.cli import output
+from p2pimg.cli.connection import Connection, DaemonUrl, KeyFile
+from p2pimg.oci.errors import Invalid
+from p2pimg.oci.quantity import parse_seconds
+
+app = output.new_app()
+
+
+@app.command()
+def token(
+    valid_for: Annotated[str, Option(metavar="SECONDS", help="When it expires; at most 366d.")] = "90d",
+    daemon: DaemonUrl = None,
+    key_file: KeyFile = None,
+) -> None:
+    """Print a token for `p2pimg wait` and the status page. It can change nothing, and read no image.
+
+    Every node accepts it until it expires, or until the cluster key is replaced.
+
+    \b
+    Examples:
+      p2pimg token --valid-for 30d
+    """
+    try:
+        seconds = parse_seconds(valid_for)
+    except Invalid as error:
+        raise Invalid(f"--valid-for: {error}") from None
+    print(Connection(daemon, key_file).ask(IssueViewToken(seconds)))
