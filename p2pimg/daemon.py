@@ -91,6 +91,7 @@ class Daemon:
         node = Node(network.address, name, settings.zone, str(platform), __version__, dict(settings.label))
         self.puller = Puller(self.parts, node, self.content)
         self.health = Health(lambda: swarm.silent_polls if swarm else 0)
+        self.health.obstacle = network.obstacle
         self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
         self.mirrors.append(Mirror(self.puller, trusted=False, takes_logins=True))
         self.operations = Operations(

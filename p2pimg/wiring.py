@@ -32,6 +32,7 @@ def read_keys(settings: Settings) -> list[str]:
 def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
     peer, records = settings.peer_address, cache.records.table("peers")
     network = Network(keys, peer.port if peer else 0, settings.advertised)
+    network.pinned = bool(peer and not peer.is_wildcard)
     remembered = [*map(str, settings.seed_peers)] or (records.get("members") or b"").decode().split()
     coordinators = Coordinators(network, settings.peers, settings.peer_wait, remembered)
     coordinators.on_resolved = lambda members: records.put("members", " ".join(members[:PROBED]).encode())

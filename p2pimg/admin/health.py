@@ -29,6 +29,7 @@ class Health:
     def __init__(self, swarm_silence: Callable[[], int]) -> None:
         """`swarm_silence` gives how many polls libtorrent's thread has left unanswered."""
         self.ready = False
+        self.obstacle: Callable[[], str] = str  # why a node that has started can't do its work
         self._swarm_silence = swarm_silence
         self._stuck = {"the event loop": 0, "libtorrent's thread": 0, "disk access": 0}
 
@@ -76,6 +77,8 @@ class Health:
         return web.Response(status=503, text=f"{stuck[0]} is stuck\n") if stuck else web.Response(text="ok\n")
 
     async def _readyz(self, request: web.Request) -> web.Response:
+        if obstacle := self.obstacle():
+            return web.Response(status=503, text=f"{obstacle}\n")
         return await self._healthz(request) if self.ready else web.Response(status=503, text="not ready\n")
 
 

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from p2pimg import __version__
 from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.pulls.metrics import pull_metrics
+from p2pimg.cluster import load
 from p2pimg.cluster.service import Coordinator
 from p2pimg.pull.puller import Puller
 
@@ -102,6 +103,7 @@ class Metrics:
                 {n: s.paused_for for n, s in budgets.items()},
             ),
             ("peers", "Entries of --peers that have been dialled", "state", {"up": up, "down": down}),
+            *load.metric_rows(coordinators),
             ("cluster_nodes", "Live nodes", "", self._puller.announcer.cluster_size),
             ("links", "Open links to other nodes", "", len(parts.network.links)),
             (

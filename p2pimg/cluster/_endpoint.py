@@ -41,8 +41,13 @@ class Endpoint:
         self.app.router.add_get(wire.LINK_PATH, self._accept)
         self.own = {self.address, UNPLACED}  # every address that leads here
         self.on_change: list[Callable[[], None]] = []
+        self.on_hang_up: list[Callable[[Hello], None]] = []  # the last link from that peer has closed
+        self.pinned = False  # it listens on one address only, and so can't follow a change of address
         self.handshakes = 0  # of links, dialled or accepted
         self._port, self._given = port, address is not None
+        self._was_local = False  # the host has had this node's address
+        self._stranded = False
+        self._heard: dict[str, dict[object, float]] = {}  # by the caller's address, then by its link
         self._callers: set[asyncio.Task[Any]] = set()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
@@ -62,6 +67,20 @@ class Endpoint:
 
         self.keys.server.sni_callback = use_current
         return self.keys.server
+
+    def last_heard(self, address: str) -> float | None:
+        """When the peer last sent anything on a link that it dialled. None if it has no such link now."""
+        return (
+            time.monotonic()
+            if address in self.own
+            else max(self._heard.get(address, {}).values(), default=None)
+        )
+
+    def obstacle(self) -> str:
+        """Why no peer can reach this node. Empty if nothing is known to be wrong."""
+        if not self._stranded:
+            return ""
+        return f"this host no longer has the address {self.address}: restart with another --peer-listen"
 
     def changed(self) -> None:
         for callback in self.on_change:
@@ -105,9 +124,29 @@ class Endpoint:
     def _place(self, seen: str) -> None:
         """A host's own name often leads to loopback, which is of no use to others."""
         if self.address == UNPLACED or (is_loopback(self.address) and not is_loopback(seen)):
-            self.address = seen
+            self.address, self._was_local = seen, True
+            log.info("this node's address is known", extra={"address": seen})
             self.own.add(seen)
             self.changed()
+
+    def _has_moved(self) -> bool:
+        """True once, when the host has lost this node's address. The next connection shows the new one.
+
+        An address that never was the host's own, such as a NAT's, is left alone.
+        """
+        if self.address == UNPLACED:
+            return False
+        local = _sockets.is_local(Address.parse(self.address).host)
+        gone = self._was_local and not local
+        lost = gone and not self._stranded
+        self._stranded = gone and self.pinned
+        self._was_local = local or self._stranded
+        if lost:
+            log.warning("this host no longer has the node's address", extra={"address": self.address})
+        if lost and not self.pinned:
+            self.own.intersection_update({UNPLACED})
+            self.address, self._given = UNPLACED, False
+        return lost
 
     async def _accept(self, request: web.Request) -> web.StreamResponse:
         if len(self._callers) >= _MAX_CALLERS:
@@ -124,12 +163,29 @@ class Endpoint:
             async with asyncio.timeout(_HANDSHAKE_DEADLINE):
                 hello = await self._greet(socket)
             self._on_caller(hello)
-            await Answerer(self.handlers, hello.address, lambda: self._saw_life(hello)).run(socket)
+            await self._answer(socket, hello)
         except (OSError, Error, TypeError, aiohttp.ClientError) as error:
             log.debug("a caller failed its greeting", extra={"error": _explain(error)})
         finally:
             self._callers.discard(task)
         return socket
+
+    async def _answer(self, socket: web.WebSocketResponse, peer: Hello) -> None:
+        links = self._heard.setdefault(peer.address, {})
+        links[socket] = time.monotonic()
+
+        def on_message() -> None:
+            links[socket] = time.monotonic()
+            self._saw_life(peer)
+
+        try:
+            await Answerer(self.handlers, peer.address, on_message).run(socket)
+        finally:
+            del links[socket]
+            if not links:
+                del self._heard[peer.address]
+                for callback in self.on_hang_up:
+                    callback(peer)
 
     def _on_caller(self, peer: Hello) -> None:
         """A peer has dialled this node."""

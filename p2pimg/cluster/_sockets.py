@@ -1,5 +1,6 @@
 """What the kernel does for a link, and what it knows of one. Each of these is Linux's own."""
 
+import errno
 import socket
 import struct
 from contextlib import suppress
@@ -44,3 +45,13 @@ def for_dialling(target: tuple[Any, ...]) -> socket.socket:
     with suppress(AttributeError):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, 2)
     return connection
+
+
+def is_local(host: str) -> bool:
+    """Whether one of this host's interfaces has that IP address."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError as error:
+        return error.errno != errno.EADDRNOTAVAIL
+    return True

@@ -9,19 +9,29 @@
 5. A 429 or 503 stops all turns until the pause is over. Then one probe goes, and its answer ends the pause.
 6. A permit that is not renewed lapses after PERMIT_TTL, or later in a cluster whose calls can queue for that
    long. One that is renewed but unknown is adopted, so the budget outlives its coordinator.
+7. But a holder that is connected and silent is slow or frozen, and its connection to the registry is still
+   open. Its permit stays, unless such permits have taken up more than half of the budget for a long while.
+   The permits of a holder that is proved dead are free at once.
 """
 
 import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
-
+from p2pimg.cluster._timing import allowance
+from p2pimg.cluster.budget_calls import PERMIT_TTL as PERMIT_TTL
+from p2pimg.cluster.budget_calls import Acquire as Acquire
+from p2pimg.cluster.budget_calls import LetGo as LetGo
+from p2pimg.cluster.budget_calls import Park as Park
+from p2pimg.cluster.budget_calls import Report as Report
+from p2pimg.cluster.budget_calls import Standing as Standing
+from p2pimg.cluster.budget_calls import Turn as Turn
 from p2pimg.cluster.claims import BULK, GLANCE, METADATA, SMALL, SPARE, Claim, Waiter, Waiting
-from p2pimg.cluster.wire import Call
 
-PERMIT_TTL = 4.0
 MAX_PERMIT_TTL = 40.0
+_SILENT_HOLD = 600.0
+_SILENT_HOLD_IF_SHORT = 30.0
 PROBE_TTL = 10.0
 MAX_PAUSE = 600.0
 MAX_WAITING = 20_000
@@ -43,57 +53,6 @@ class Limits:
     bandwidth: int = 0
 
 
-class Turn(msgspec.Struct, omit_defaults=True):
-    granted: bool = False
-    bandwidth: float = 0
-
-
-class Standing(msgspec.Struct, omit_defaults=True):
-    limit: int = 0
-    permits: list[Claim] = []
-    waiting: int = 0
-    paused_for: float = 0
-    quota_remaining: int | None = None
-    quota_limit: int | None = None
-    bandwidth: float = 0  # for each permit that is reading a blob
-    recalled: list[str] = []
-    ttl: float = PERMIT_TTL
-
-
-class Acquire(Call[Turn]):
-    registry: str
-    claim: Claim
-    reuse: bool = False
-    wait: bool = True
-    hops: int = 0  # coordinators that have passed it on
-
-
-class Park(Call[None]):
-    """Answered when the idle connection must close."""
-
-    registry: str
-    claim: Claim
-    hops: int = 0
-
-
-class Report(Call[Standing]):
-    registry: str
-    held: list[Claim] = []
-    released: list[str] = []
-    answered: str = ""  # the permit on which the registry has just answered
-    throttled: bool = False
-    retry_after: float | None = None
-    quota_remaining: int | None = None
-    quota_limit: int | None = None
-    forwarded: bool = False
-
-
-class LetGo(Call[float]):
-    """How many seconds a client that has waited too long must still wait for its turn to leave."""
-
-    registry: str
-
-
 @dataclass(slots=True)
 class _Permit:
     claim: Claim
@@ -101,6 +60,7 @@ class _Permit:
     since: float
     idle: bool = False
     recalled: bool = False
+    spoke: float = 0  # when its holder was first heard to say something else, after it was due
 
 
 class _Load:
@@ -134,6 +94,8 @@ class Budget:
         self.permits: dict[str, _Permit] = {}
         self.waiting = Waiting()
         self.quota: tuple[int | None, int | None] = None, None
+        self.last_heard: Callable[[str], float | None] = lambda node: None  # None: it is not connected
+        self.lag: Callable[[], float] = lambda: 0  # the coordinator's own
         self._rng = rng
         self._tokens, self._filled = self._burst, now
         self._paused_until = 0.0
@@ -190,6 +152,10 @@ class Budget:
             self._released[id] = now + self.ttl
             if id == self._probe:
                 self._probe = ""
+
+    def holder_died(self, now: float, boot: str) -> None:
+        """A claim's id begins with its node's boot, which tells it from those of a restarted daemon."""
+        self.report(now, Report("", released=[id for id in self.permits if id.startswith(f"{boot}-")]))
 
     def pause(self, now: float, seconds: float | None) -> None:
         if now >= self._paused_until:
@@ -314,7 +280,7 @@ class Budget:
 
     def _hold(self, now: float, claim: Claim) -> None:
         if permit := self.permits.get(claim.id):
-            permit.until = now + self.ttl
+            permit.until, permit.spoke = now + self.ttl, 0
         elif claim.id not in self._released and len(self.permits) < MAX_WAITING:
             self.permits[claim.id] = _Permit(claim, now + self.ttl, now)
 
@@ -322,8 +288,20 @@ class Budget:
         reading = sum(not permit.idle and permit.claim.urgency > METADATA for permit in self.permits.values())
         return self.limits.bandwidth / max(1, reading)
 
+    def _has_lapsed(self, now: float, permit: _Permit, *, short: bool) -> bool:
+        extra, heard = allowance(0, self.lag()), self.last_heard(permit.claim.node)
+        if heard is None:
+            return now >= permit.until + extra
+        if heard > permit.until:
+            permit.spoke = permit.spoke or heard
+            if heard >= permit.spoke + self.ttl + extra:
+                return True  # it has had time to renew, so its release was lost or went to another rank
+        return now >= permit.until + extra + (_SILENT_HOLD_IF_SHORT if short else _SILENT_HOLD)
+
     def _expire(self, now: float) -> None:
-        for id in [id for id, permit in self.permits.items() if now >= permit.until]:
+        overdue = [permit for permit in self.permits.values() if now >= permit.until]
+        short = 2 * len(overdue) > self.limits.connections
+        for id in [permit.claim.id for permit in overdue if self._has_lapsed(now, permit, short=short)]:
             del self.permits[id]
             if id == self._probe:
                 self._probe = ""

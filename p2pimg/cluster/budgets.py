@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -22,13 +23,16 @@ from p2pimg.cluster.budget import (
 )
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.wire import Unreachable
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Unavailable
 
 LONG_POLL = 600.0
 IDLE_FOR = 15.0  # an idle connection is worth keeping this long, since NAT gateways hold closed ports
 _REPORTS_RETURN = 2.5  # after a restart, every holder has reported within this time
 _RENEWALS_RETURN = 1.25  # the same, from holders whose links are up
-_ABSENCE = 2.0  # a node that has not looked at a budget for this long may have been stood in for
+_YIELDS_WITHIN = 5.0  # a rank that stood in has seen by then that the owner is back
+_BUSY_BEAT, _CALM_BEAT = 0.05, 0.5  # between decisions, with and without claims that wait
+_ABSENCE = 2.5  # a node that has not looked at a budget for this long may have been stood in for
 _STAND_IN_PATIENCE = 30.0
 _MAX_HOPS = 3
 _MAX_REGISTRIES = 1024
@@ -46,6 +50,7 @@ class _Desk:
         self.taking_over: asyncio.Task[None] | None = None
         self.used = self._seen = time.monotonic()
         self.due = False
+        self.owned_before = False  # and has not seen another node own it since
 
     @property
     def in_charge(self) -> bool:
@@ -62,7 +67,7 @@ class Budgets:
         self._coordinators, self._network, self._limits = coordinators, coordinators.network, limits
         self._desks: dict[str, _Desk] = {}
         self._started = time.monotonic()
-        self._active = asyncio.Event()
+        self._active, self._queued = asyncio.Event(), asyncio.Event()
         self._network.handlers.add(Acquire, self._acquire)
         self._network.handlers.add(Park, self._park)
         self._network.handlers.add(Report, self._report)
@@ -90,7 +95,23 @@ class Budgets:
                 self._decide(desk)
             if not in_use:
                 self._active.clear()
-            await asyncio.sleep(0.05)
+            elif any(desk.budget.waiting for desk in in_use):
+                await asyncio.sleep(_BUSY_BEAT)
+            else:
+                self._queued.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(until_beat(_CALM_BEAT)):
+                        await self._queued.wait()
+
+    def has_holder(self, node: str) -> bool:
+        return any(
+            p.claim.node == node for desk in self._desks.values() for p in desk.budget.permits.values()
+        )
+
+    def holder_died(self, boot: str) -> None:
+        for desk in self._desks.values():
+            desk.budget.holder_died(time.monotonic(), boot)
+            self._soon(desk)
 
     def _owner(self, registry: str) -> str | None:
         """Another node, if it is the owner in this node's view."""
@@ -131,6 +152,24 @@ class Budgets:
     async def _take_over(self, registry: str, desk: _Desk) -> None:
         """Learn of the permits that an earlier owner gave, before giving any."""
         await self._coordinators.settled.wait()
+        began = time.monotonic()
+        others = await self._collect(registry, desk)
+        while any(standing.granting for standing in others) and time.monotonic() < began + _YIELDS_WITHIN:
+            await asyncio.sleep(_CALM_BEAT)
+            others = await self._collect(registry, desk)
+        now = time.monotonic()
+        if not others and self._coordinators.configured:
+            await asyncio.sleep(self._started + _REPORTS_RETURN - now)
+        # An earlier owner that did not answer may have given permits that only their holders know of.
+        unheard = not desk.owned_before or any(standing.granting is None for standing in others)
+        in_use = desk.budget.standing(now).permits or self._coordinators.standing_in
+        if in_use and (unheard or (not others and self._coordinators.cluster_size > 1)):
+            await asyncio.sleep(now + _RENEWALS_RETURN - time.monotonic())
+        desk.owned_before = True
+        desk.attend(time.monotonic())
+
+    async def _collect(self, registry: str, desk: _Desk) -> list[Standing]:
+        """Adopts the permits and the pause that the other ranks know of."""
         # After a restart, only the stand-in knows of them. It is waited for as long as it is alive.
         patience = _STAND_IN_PATIENCE if time.monotonic() - self._started < _STAND_IN_PATIENCE else 1
         call = Report(registry, forwarded=True)
@@ -143,11 +182,7 @@ class Budgets:
             desk.budget.report(now, Report(registry, standing.permits))
             if standing.paused_for:
                 desk.budget.pause(now, standing.paused_for)
-        if not others and self._coordinators.configured:
-            await asyncio.sleep(self._started + _REPORTS_RETURN - now)
-        if desk.budget.standing(now).permits:  # then the earlier owner's last ones may not be known yet
-            await asyncio.sleep(now + _RENEWALS_RETURN - time.monotonic())
-        desk.attend(time.monotonic())
+        return others
 
     async def _park(self, call: Park, caller: str) -> None:
         try:
@@ -169,7 +204,9 @@ class Budgets:
         self._soon(desk)
         if not call.forwarded and (owner := self._owner(call.registry)):
             self._network.tell(owner, msgspec.structs.replace(call, forwarded=True))
-        return desk.budget.standing(now)
+        standing = desk.budget.standing(now)
+        standing.granting = not self._owner(call.registry) and (desk.in_charge or bool(desk.turns))
+        return standing
 
     def _soon(self, desk: _Desk) -> None:
         self._active.set()
@@ -186,9 +223,13 @@ class Budgets:
                 if not desk.in_charge or call.hops < _MAX_HOPS:
                     answers[id] = None
                     desk.budget.waiting.remove(id)
+            desk.owned_before = desk.owned_before and not self._owner(desk.registry)
             if desk.in_charge and not desk.turns:
                 desk.taking_over = None
-        for id, turn in (answers | desk.budget.decide(now)).items():
+        answers |= desk.budget.decide(now)
+        if desk.budget.waiting:
+            self._queued.set()
+        for id, turn in answers.items():
             if id in desk.turns and not desk.turns[id][1].done():
                 desk.turns[id][1].set_result(turn)
         for id, recall in desk.parked.items():
@@ -206,6 +247,7 @@ class Budgets:
                 del self._desks[min(idle, key=lambda name: self._desks[name].used)]
             self._desks[registry] = _Desk(registry, Budget(self._limits(registry), now, random.Random()))
         budget = self._desks[registry].budget
+        budget.last_heard, budget.lag = self._network.last_heard, self._network.lag
         budget.ttl = max(budget.ttl, permit_ttl(self._coordinators.cluster_size))
         self._desks[registry].used = now
         self._desks[registry].attend(now)

@@ -3,7 +3,8 @@
 1. Of two versions of a fact, the one checked last wins. Ages travel, not times, so clocks may differ.
    But a digest that was imported stays so, even if a registry is seen to have it too.
 2. When nothing fresh is known, one asker is elected to check with the registry, and the others wait.
-3. An election lasts ELECTION_TTL from its last renewal. When it ends without a fact, the next is elected.
+3. An election lasts ELECTION_TTL from its last renewal, or longer while renewals come late or the coordinator
+   lags. It ends at once if the checker is proved dead. When it ends without a fact, the next is elected.
 4. After two failed checks in a row, askers are told so, and those that have a stale fact use it.
 5. A fresh answer brings along the small facts that the asker says it will need next.
 """
@@ -13,6 +14,7 @@ from typing import Annotated
 
 import msgspec
 
+from p2pimg.cluster._timing import Renewers
 from p2pimg.cluster.wire import Call
 
 ELECTION_TTL = 4.0
@@ -75,7 +77,8 @@ class Facts:
     def __init__(self) -> None:
         self._facts: OrderedDict[str, tuple[Fact, float]] = OrderedDict()  # with when it was checked
         self._bytes = 0
-        self._elections: dict[str, tuple[str, float]] = {}  # checker, until
+        self._elections: dict[str, tuple[str, float]] = {}  # checker, and when it last renewed
+        self.checkers = Renewers()
         self._failures: dict[str, tuple[int, float]] = {}  # count, until
 
     def __len__(self) -> int:
@@ -94,17 +97,18 @@ class Facts:
         count, until = self._failures.get(call.key, (0, 0))
         if count >= 2 and now < until and call.has_stale:
             return Finding(fact, failing=True)
-        checker, until = self._elections.get(call.key, ("", 0))
-        if now < until:
+        if checker := self._checker(now, call.key):
             return Finding(fact, checker=checker)
         if call.stand:
             self.checking(now, node, Checking(call.key))
         return Finding(fact, elected=call.stand)
 
     def checking(self, now: float, node: str, call: Checking) -> None:
-        checker, until = self._elections.get(call.key, (node, 0))
-        if (checker == node or now >= until) and (until or len(self._elections) < MAX_ELECTIONS):
-            self._elections[call.key] = node, now + ELECTION_TTL
+        if call.key not in self._elections and len(self._elections) >= MAX_ELECTIONS:
+            return
+        if (checker := self._checker(now, call.key)) in ("", node):
+            self.checkers.renewed(now, node, now - self._elections[call.key][1] if checker else 0)
+            self._elections[call.key] = node, now
 
     def publish(self, now: float, node: str, call: Publish) -> list[str]:
         """Gives the keys whose waiters should look again."""
@@ -120,10 +124,16 @@ class Facts:
     def expire(self, now: float) -> list[str]:
         """Gives the keys whose checker fell silent."""
         self._failures = {key: entry for key, entry in self._failures.items() if now < entry[1]}
-        ended = [key for key, (_, until) in self._elections.items() if now >= until]
+        ended = [key for key in self._elections if not self._checker(now, key)]
         for key in ended:
             del self._elections[key]
         return ended
+
+    def _checker(self, now: float, key: str) -> str:
+        checker, renewed = self._elections.get(key, ("", 0))
+        if not checker or self.checkers.has_died(checker, renewed):
+            return ""
+        return checker if now < renewed + ELECTION_TTL + self.checkers.extra(checker, renewed) else ""
 
     def _get(self, now: float, key: str) -> Fact | None:
         if key not in self._facts:

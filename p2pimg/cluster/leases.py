@@ -1,9 +1,12 @@
 """A coordinator's rules for blobs. No I/O: the time comes in with each event.
 
-1. A blob has at most one live lease. It lasts LEASE_TTL from its last renewal. Renewals may only be stuck in
-   a queue, so for GRACE more it passes to no node but one that is stalled or has given up on the reader.
+1. A blob has at most one live lease. It ends at once when its reader is proved dead. Otherwise it lasts
+   LEASE_TTL from its last renewal: twice that for each reader that it has been taken from, and longer while
+   renewals come late or the coordinator lags. Even then renewals may only be stuck in a queue, so for GRACE
+   more it passes to no node but one that is stalled or has given up on the reader.
 2. A node gets the lease only if no holder that it has not already given up on is known.
 3. A renewal for a blob with no live lease is adopted, so a reader outlives its coordinator.
+   But a reader that has lost the lease is refused, even after its successor has finished.
 4. Neighbours come from the node's own zone. A zone with no copy has one gateway, which alone reaches out.
 5. While a crowd gathers, a node's neighbours are named GATHERING late. Else the first to come would meet
    one nearer neighbour after another, and fill their hosts' neighbour tables.
@@ -11,15 +14,18 @@
 7. All of it is soft: nodes announce again, and what is not renewed expires.
 """
 
+import math
 from collections import OrderedDict
-from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Annotated
 
 import msgspec
 
-from p2pimg.cluster.ranking import Rings
+from p2pimg.cluster._timing import Renewers
+from p2pimg.cluster._zone import MAX_HOLDERS as MAX_HOLDERS
+from p2pimg.cluster._zone import MAX_PULLERS as MAX_PULLERS
+from p2pimg.cluster._zone import Zone
 from p2pimg.cluster.wire import Call, Name
 from p2pimg.oci.digest import Digest
 
@@ -29,10 +35,7 @@ GATEWAY_TTL = 6.0
 MEMBER_TTL = 900.0
 GATHERING = 0.1
 _CROWD = range(17, 1024)  # pullers: fewer are no burden, and more change each other's neighbours little
-_LARGE_ZONE = 64
-_TURN = 4.0
-MAX_HOLDERS = 64  # per blob and zone, beside those that are pulling; more would only cost memory
-MAX_PULLERS = 16384
+_MOST_DOUBLINGS = 3
 MAX_ZONES = 64  # per blob
 MAX_ENTRIES = 500_000
 MAX_LISTED = 1024  # in one call
@@ -106,72 +109,22 @@ class CountCopies(Call[list[int]]):
 
 
 @dataclass(slots=True)
-class _Zone:
-    holders: dict[str, float] = field(default_factory=dict)  # address: when it was last heard, oldest first
-    pullers: dict[str, float] = field(default_factory=dict)
-    rings: Rings | None = None  # built when someone first needs neighbours
-    gateway: str = ""
-    gateway_until: float = 0
-    named: dict[str, float] = field(default_factory=dict)  # holders: until when they have had their turn
-
-    def put(self, now: float, node: str, *, holds: bool) -> None:
-        if (
-            self.holders.pop(node, None) is None
-            and self.pullers.pop(node, None) is None
-            and self.rings is not None
-        ):
-            self.rings.add(node)
-        group, bound = (self.holders, MAX_HOLDERS) if holds else (self.pullers, MAX_PULLERS)
-        group[node] = now
-        if len(group) > bound:
-            self.drop(next(iter(group)))
-
-    def drop(self, node: str) -> None:
-        known = self.holders.pop(node, None) is not None or self.pullers.pop(node, None) is not None
-        if known and self.rings is not None:
-            self.rings.remove(node)
-        if self.gateway == node:
-            self.gateway = ""
-
-    def near(self, node: str, avoid: Container[str]) -> list[str]:
-        if self.rings is None:
-            self.rings = Rings([*self.holders, *self.pullers])
-        return self.rings.neighbours(node, avoid)
-
-    def rescuers(self, now: float, avoid: set[str]) -> list[str]:
-        # A node that has found a holder dead must be able to try them all, to get the lease.
-        if len(self.holders) + len(self.pullers) <= _LARGE_ZONE or not avoid.isdisjoint(self.holders):
-            return self.some_holders(avoid, 2)
-        self.named = {node: until for node, until in self.named.items() if now < until}
-        chosen = self.some_holders(self.named, 1)
-        self.named.update(dict.fromkeys(chosen, now + _TURN))
-        return chosen
-
-    def some_holders(self, unwanted: Container[str], count: int) -> list[str]:
-        return list(islice((node for node in reversed(self.holders) if node not in unwanted), count))
-
-
-@dataclass(slots=True)
 class _Blob:
-    zones: dict[str, _Zone] = field(default_factory=dict)
+    zones: dict[str, Zone] = field(default_factory=dict)
     reader: str = ""
     reader_zone: str = ""
-    until: float = 0
+    renewed: float = 0
+    ousted: tuple[str, ...] = ()  # the latest readers that it was taken from while they may have lived
+    moves: int = 0  # how often that has happened
     epoch: int = 0
     rate: float = 0
 
-    def zone(self, name: str) -> _Zone:
+    def zone(self, name: str) -> Zone:
         if name not in self.zones:
             if len(self.zones) >= MAX_ZONES:
                 del self.zones[next(iter(self.zones))]
-            self.zones[name] = _Zone()
+            self.zones[name] = Zone()
         return self.zones[name]
-
-    def live_reader(self, now: float) -> str:
-        return self.reader if now < self.until else ""
-
-    def lapsed_reader(self, now: float) -> str:
-        return self.reader if self.until <= now < self.until + GRACE else ""
 
     def entries(self) -> int:
         return 1 + sum(len(zone.holders) + len(zone.pullers) for zone in self.zones.values())
@@ -179,6 +132,7 @@ class _Blob:
 
 class Leases:
     def __init__(self) -> None:
+        self.readers = Renewers()
         self._blobs: OrderedDict[Digest, _Blob] = OrderedDict()
         self._touches = 0  # since the last expiry; each may have added entries
 
@@ -194,15 +148,15 @@ class Leases:
         zone.put(now, node, holds=False)
         avoid = {*call.avoid, node}
         placement = Placement(zone.near(node, avoid), pullers=len(zone.pullers))
-        reader = blob.live_reader(now)
+        reader = self._live_reader(now, blob)
         if not reader and not call.stalled and blob.reader not in avoid:
-            reader = blob.lapsed_reader(now)
+            reader = self._lapsed_reader(now, blob)
         local = zone.holders and zone.some_holders(avoid, 1)
         others = (other for other in blob.zones.values() if other.holders and other.some_holders(avoid, 1))
         stocked = zone if local else next(others, None)
         if call.can_read and not stocked and reader in ("", node):
             blob.epoch += reader != node
-            blob.reader, blob.reader_zone, blob.until = node, call.zone, now + LEASE_TTL
+            self._give(now, blob, node, call.zone)
             placement.lease, placement.rate, reader = blob.epoch, blob.rate, node
         placement.reader, placement.stocked = reader, stocked is not None
         if local:
@@ -222,8 +176,8 @@ class Leases:
         now: float,
         node: str,
         blob: _Blob,
-        zone: _Zone,
-        stocked: _Zone | None,
+        zone: Zone,
+        stocked: Zone | None,
         avoid: set[str],
         to: Placement,
     ) -> None:
@@ -240,18 +194,20 @@ class Leases:
 
     def renew(self, now: float, node: str, call: Renew) -> bool:
         blob = self._blob(now, call.digest)
-        lapsed = blob.lapsed_reader(now) if call.tentative else ""
-        if (blob.live_reader(now) or lapsed) not in ("", node):
+        lapsed = self._lapsed_reader(now, blob) if call.tentative else ""
+        if (self._live_reader(now, blob) or lapsed) not in ("", node):
+            return False
+        if node in blob.ousted and not call.tentative:
             return False
         blob.zone(call.zone).put(now, node, holds=False)
-        blob.reader, blob.reader_zone, blob.until = node, call.zone, now + LEASE_TTL
+        self._give(now, blob, node, call.zone)
         blob.epoch = max(blob.epoch, call.epoch)
         return True
 
     def leave(self, now: float, node: str, call: Leave) -> None:
         if blob := self._blobs.get(call.digest):
             if blob.reader == node:
-                blob.reader, blob.rate, blob.until = call.reader, call.rate, now + LEASE_TTL
+                blob.reader, blob.rate, blob.renewed = call.reader, call.rate, now
             if not call.still_pulling:
                 for zone in blob.zones.values():
                     zone.drop(node)
@@ -267,14 +223,16 @@ class Leases:
             blob = self._blob(now, digest)
             blob.zone(call.zone).put(now, node, holds=True)
             if blob.reader == node:
-                blob.reader, blob.epoch, blob.rate = "", 0, 0
+                blob.reader, blob.epoch, blob.rate, blob.moves = "", 0, 0, 0
 
     def locate(self, now: float, node: str, call: Locate) -> Sighting:
         blob = self._blobs.get(call.digest) or _Blob()
         zones = blob.zones.values()
         holders = [holder for zone in zones for holder in zone.some_holders({node}, 8)]
         pullers = [other for zone in zones for other in islice(reversed(zone.pullers), 4) if other != node]
-        return Sighting(holders[:16], pullers[:8], blob.live_reader(now), blob.lapsed_reader(now))
+        return Sighting(
+            holders[:16], pullers[:8], self._live_reader(now, blob), self._lapsed_reader(now, blob)
+        )
 
     def count_copies(self, now: float, node: str, call: CountCopies) -> list[int]:
         blobs = (self._blobs.get(digest) or _Blob() for digest in call.digests)
@@ -292,8 +250,35 @@ class Leases:
                     if not zone.holders:
                         del blob.zones[name]
             entries += blob.entries()
-            if not blob.live_reader(now) and (not blob.zones or entries > MAX_ENTRIES):
+            if not self._live_reader(now, blob) and (not blob.zones or entries > MAX_ENTRIES):
                 del self._blobs[digest]
+
+    def reader_of(self, digest: Digest) -> str:
+        """The last node to have had the lease and not given it up, however long ago it was heard."""
+        return self._blobs[digest].reader if digest in self._blobs else ""
+
+    def _give(self, now: float, blob: _Blob, node: str, zone: str) -> None:
+        earlier = blob.reader
+        if earlier not in ("", node) and not self.readers.has_died(earlier, blob.renewed):
+            blob.ousted = (*blob.ousted[-7:], earlier)
+            blob.moves += 1
+        if node in blob.ousted:
+            blob.ousted = tuple(other for other in blob.ousted if other != node)
+        self.readers.renewed(now, node, now - blob.renewed if earlier == node else 0)
+        blob.reader, blob.reader_zone, blob.renewed = node, zone, now
+
+    def _overdue(self, now: float, blob: _Blob) -> float:
+        """Seconds since the lease ran out. Negative while it lasts."""
+        if not blob.reader or self.readers.has_died(blob.reader, blob.renewed):
+            return math.inf
+        lasts = LEASE_TTL * (1 << min(blob.moves, _MOST_DOUBLINGS))
+        return now - (blob.renewed + lasts + self.readers.extra(blob.reader, blob.renewed))
+
+    def _live_reader(self, now: float, blob: _Blob) -> str:
+        return blob.reader if self._overdue(now, blob) < 0 else ""
+
+    def _lapsed_reader(self, now: float, blob: _Blob) -> str:
+        return blob.reader if 0 <= self._overdue(now, blob) < GRACE else ""
 
     def _blob(self, now: float, digest: Digest) -> _Blob:
         self._touches += 1

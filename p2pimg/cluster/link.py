@@ -41,6 +41,7 @@ class Link(_Channel):
         self.address = address
         self.hello: Hello | None = None
         self.skew = 0.0  # the peer's clock less ours
+        self.opened = 0.0  # when the connection came up
         self.idle = 0  # ticks since anything but a ping was sent
         self.watchers = 0  # callers who would turn to this peer next, and so want to know that it lives
         self.failure: str | None = None
@@ -62,6 +63,7 @@ class Link(_Channel):
     ) -> None:
         socket, self.hello = await connect()
         self.skew = self.hello.time - time.time()
+        self.opened = time.monotonic()
         self._connection = socket.get_extra_info("socket")
         self._silent = self._pinged = 0
         try:

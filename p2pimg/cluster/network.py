@@ -12,7 +12,6 @@ import asyncio
 import errno
 import inspect
 import logging
-import math
 import time
 from collections.abc import Container
 from contextlib import suppress
@@ -21,12 +20,12 @@ from typing import Any, TypeVar
 import aiohttp
 
 from p2pimg.cluster._endpoint import UNPLACED, Endpoint, _explain, is_loopback
+from p2pimg.cluster._ticker import Ticker
 from p2pimg.cluster._timing import Peak, Probation, allowance
 from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.link import REST, SILENCE, TICK, Link
-from p2pimg.cluster.wire import Call, Hello, Unreachable
+from p2pimg.cluster.wire import Call, Hello, Ping, Unreachable
 from p2pimg.oci.address import Address
-from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error
 
 __all__ = ["UNPLACED", "Network", "is_loopback"]
@@ -54,20 +53,21 @@ class Network(Endpoint):
         self.silences = 0  # how often a peer has been counted as down for its silence
         self._dialling: dict[str, int] = {}  # address: ticks so far
         self._tasks: dict[Link, asyncio.Task[None]] = {}
-        self._lag, self._handshake = Peak(), Peak()
-        self._due = math.inf  # when the next tick should come
+        self._ticker, self._handshake = Ticker(), Peak()
         self._dead: set[str] = set()
         self._probation: dict[str, Probation] = {}
         self._unsteady: set[str] = set()
         self._redialled: set[Link] = set()  # dialled only because the link before them closed
-        self._in_use = asyncio.Event()
 
     def rekey(self, keys: Keys) -> None:
         withdrawn = self.keys.trusted - keys.trusted
         self.keys = keys
         if withdrawn:  # whoever connected with that key must prove itself again
-            for task in (*self._callers, *self._tasks.values()):
-                task.cancel()
+            self._close_all()
+
+    def _close_all(self) -> None:
+        for task in (*self._callers, *self._tasks.values()):
+            task.cancel()
 
     def is_down(self, address: str) -> bool:
         """It is dead, or has been silent for too long. `on_change` tells of changes, and of new links."""
@@ -91,8 +91,7 @@ class Network(Endpoint):
 
     def lag(self) -> float:
         """Seconds that this node's event loop has lately run late."""
-        now = time.monotonic()  # messages that came during a stall are handled before the tick that is due
-        return max(self._lag.at(now), now - self._due)
+        return self._ticker.lag()
 
     def round_trip(self, address: str) -> float:
         """A recent high estimate of how long a call takes, with all queues on its way. 0 if unknown."""
@@ -143,9 +142,9 @@ class Network(Endpoint):
                 link.fail("this node has too many links")
                 return link
             self.links[address] = link
-            link.on_use, link.on_life = self._in_use.set, lambda ticks: self._on_life(address, ticks)
+            link.on_use, link.on_life = self._ticker.rouse, lambda ticks: self._on_life(address, ticks)
             self._dialling[address] = 0
-            self._in_use.set()
+            self._ticker.rouse()
             self._tasks[link] = asyncio.create_task(self._run_link(link))
             self._tasks[link].add_done_callback(lambda _: self._ended(link))
         return link
@@ -158,9 +157,26 @@ class Network(Endpoint):
         if address not in self.links:
             self._mark_down(address, reason)
 
+    async def has_died(self, peer: Hello) -> bool:
+        """Dials a peer whose link has broken. True only on proof: a refusal, or a new daemon in its place."""
+        for _ in range(3):  # a process that is dying may accept one more connection
+            with suppress(Error, TimeoutError):
+                async with asyncio.timeout(_REDIAL_AFTER):
+                    await self.dial(peer.address).ask(Ping())
+            if self.is_dead(peer.address) or self.boot_of(peer.address):
+                break
+        if self.is_dead(peer.address):
+            return self.last_heard(peer.address) is None
+        return self.boot_of(peer.address) not in (None, peer.boot)
+
     async def run(self) -> None:
+        next_look = 0.0
         try:
             while True:
+                if time.monotonic() >= next_look:
+                    next_look = time.monotonic() + _DOZE / 2
+                    if self._has_moved():
+                        self._close_all()
                 self._tick(await self._next_tick())
         finally:
             tasks = [*self._tasks.values(), *self._callers]
@@ -170,29 +186,16 @@ class Network(Endpoint):
             await self._session.close()
 
     async def _next_tick(self) -> int:
-        """Waits for it, and notes how late it comes. Gives the number of ticks that it stands for."""
-        self._in_use.clear()
-        began = time.monotonic()
+        """Waits for it. Gives the number of ticks that it stands for."""
         if not self._dialling and all(link.at_rest for link in self.links.values()):
-            due = self._due = began + until_beat(_DOZE)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(due - began):
-                    await self._in_use.wait()
-            dozed = max(round((min(time.monotonic(), due) - began) / TICK), 1)
-            self._note_lag()
-            if not self._in_use.is_set():
-                return dozed
+            seconds, roused = await self._ticker.doze(_DOZE)
+            if not roused:
+                return max(round(seconds / TICK), 1)
             for link in self.links.values():
                 if link.at_rest:
-                    link.tick(self._rest(), ticks=dozed)
-        self._due = time.monotonic() + (wait := until_beat(TICK))
-        await asyncio.sleep(wait)
-        self._note_lag()
+                    link.tick(self._rest(), ticks=round(seconds / TICK))
+        await self._ticker.sleep(TICK)
         return 1
-
-    def _note_lag(self) -> None:
-        now = time.monotonic()
-        self._lag.add(now, now - self._due)
 
     def _rest(self) -> int:
         return min(max(REST, len(self.links)), _IDLE_TICKS)  # about two idle pings a second in all
@@ -234,7 +237,7 @@ class Network(Endpoint):
             self.changed()
 
     def _lapsing(self, address: str) -> bool:
-        return address in self.links and self.links[address].unanswered > 1
+        return address in self.links and self.links[address].unanswered > 0
 
     def _count_silent(self, link: Link, reason: str) -> None:
         if link.address not in self.down:
@@ -254,13 +257,11 @@ class Network(Endpoint):
             self.changed()
 
     async def _run_link(self, link: Link) -> None:
-        address, began, opened = link.address, time.monotonic(), 0.0
+        address, began = link.address, time.monotonic()
 
         def up() -> None:
-            nonlocal opened
-            opened = time.monotonic()
-            link.round_trip.add(opened, (opened - began) / 4)  # TCP, TLS, the upgrade and the greeting
-            self._handshake.add(opened, (opened - began) / 4)
+            for estimate in (link.round_trip, self._handshake):
+                estimate.add(link.opened, (link.opened - began) / 4)  # TCP, TLS, the upgrade and the greeting
             self._dialling.pop(address, None)
             self.down.pop(address, None)
             self._dead.discard(address)
@@ -275,7 +276,7 @@ class Network(Endpoint):
             self._mark_down(address, _explain(error), dead=getattr(error, "errno", 0) == errno.ECONNREFUSED)
             link.fail(_explain(error))
             return
-        if time.monotonic() - opened < _REDIAL_AFTER and link in self._redialled:
+        if time.monotonic() - link.opened < _REDIAL_AFTER and link in self._redialled:
             self._mark_down(address, "it closes every connection")
         elif link.idle < REST or address in self.keep:
             self._redialled.add(self.dial(address))
@@ -287,6 +288,8 @@ class Network(Endpoint):
         if self.links.get(link.address) is link:
             del self.links[link.address]
             self._dialling.pop(link.address, None)
+            if link.address in self.keep and link.address not in self.down:
+                self.changed()
 
     def _on_caller(self, peer: Hello) -> None:
         link = self.links.get(peer.address)

@@ -17,3 +17,8 @@ def slot_of(route: str) -> int:
 def rank(slot: int, members: Iterable[str]) -> list[str]:
     """Rendezvous hashing: a member that comes or goes moves nobody else's order."""
     return sorted(members, key=lambda member: blake3(f"{slot} {member}".encode()).digest(8))
+
+
+def standing_order(address: str) -> bytes:
+    """The nodes that sort first by this stand in when no coordinator will do."""
+    return blake3(f"stand-in {address}".encode()).digest(16)

@@ -1,11 +1,14 @@
 """The list of live nodes, kept from slow heartbeats by the owner of one route. No I/O."""
 
 import heapq
+from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import msgspec
 
 from p2pimg.cluster import wire
+from p2pimg.cluster.ranking import standing_order
 from p2pimg.cluster.wire import Call, Name
 
 ROUTE = "roster"
@@ -41,13 +44,18 @@ class Roster:
     def __init__(self) -> None:
         # Heard longest ago first. Kept encoded, since a Kubernetes node may have hundreds of labels.
         self._nodes: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
+        self._order: list[str] = []
 
     def heartbeat(self, now: float, caller: str, call: Heartbeat) -> int:
-        self._nodes.pop(call.node.address, None)
-        if not call.leaving:
+        address = call.node.address
+        if call.leaving:
+            self._remove(address)
+        else:
+            if not self._nodes.pop(address, None):
+                insort(self._order, address, key=standing_order)
             if len(entry := wire.encode(call.node)) > MAX_ENTRY:
                 entry = wire.encode(msgspec.structs.replace(call.node, labels={}))
-            self._nodes[call.node.address] = entry, now
+            self._nodes[address] = entry, now
         self._expire(now)
         return len(self._nodes)
 
@@ -56,9 +64,17 @@ class Roster:
         page = heapq.nsmallest(PAGE, (address for address in self._nodes if address > call.after))
         return [wire.decode(self._nodes[address][0], Node) for address in page]
 
+    def in_standing_order(self) -> Sequence[str]:
+        """The nodes, in the order in which they would stand in for the coordinators."""
+        return self._order
+
+    def _remove(self, address: str) -> None:
+        if self._nodes.pop(address, None):
+            del self._order[bisect_left(self._order, standing_order(address), key=standing_order)]
+
     def _expire(self, now: float) -> None:
         while self._nodes:
-            _, heard = next(iter(self._nodes.values()))
+            address, (_, heard) = next(iter(self._nodes.items()))
             if now - heard <= 2.5 * HEARTBEAT and len(self._nodes) <= MAX_NODES:
                 break
-            self._nodes.popitem(last=False)
+            self._remove(address)

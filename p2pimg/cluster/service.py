@@ -1,6 +1,7 @@
 """The coordinator that every daemon runs: it feeds peers' calls and the time to the rules."""
 
 import asyncio
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from p2pimg.cluster.budget import Limits
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.facts import Finding, Lookup
-from p2pimg.cluster.wire import Call
+from p2pimg.cluster.wire import Call, Hello
 from p2pimg.oci.beat import until_beat
 
 C = TypeVar("C", bound=Call[Any])
@@ -19,6 +20,7 @@ _Gathered = tuple[asyncio.Future[leases.Placement], str, leases.Join, leases.Pla
 
 LOOKUP_POLL = 15.0
 _GATHERED_WITHIN = 0.02
+_SWEEP_EVERY = 60.0
 _NEW_FOR = 180.0  # the nodes of a large cluster take this long to come back and announce
 
 
@@ -34,7 +36,13 @@ class Coordinator:
         self._clock, self._started = clock, clock()
         self._waiters: dict[str, dict[asyncio.Future[Finding], tuple[str, Lookup, float]]] = {}
         self._gathering: dict[int, list[_Gathered]] = {}
-        handlers = coordinators.network.handlers
+        self._network = coordinators.network
+        self._inquests: dict[str, asyncio.Task[None]] = {}  # by the node whose link has just closed
+        self._polled = asyncio.Event()
+        self.leases.readers.lag = self.facts.checkers.lag = self._network.lag
+        self._network.on_hang_up.append(self._on_hang_up)
+        coordinators.stand_ins.nominees = self.roster.in_standing_order
+        handlers = self._network.handlers
 
         def rule(kind: type[C], apply: Callable[[float, str, C], object]) -> None:
             handlers.add(kind, lambda call, caller: apply(clock(), caller, call))
@@ -52,17 +60,32 @@ class Coordinator:
         rule(Lookup, self._lookup)
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.budgets.run())
-            while True:
-                for _ in range(120):
-                    await asyncio.sleep(until_beat(0.5))
-                    now = self._clock()
-                    self._wake(self.facts.expire(now))
-                    self._end_polls(now)
-                self.leases.expire(self._clock())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.budgets.run())
+                tasks.create_task(self._attend_waiters())
+                while True:
+                    await asyncio.sleep(until_beat(_SWEEP_EVERY))
+                    self._wake(self.facts.expire(self._clock()))
+                    self.leases.expire(self._clock())
+        finally:
+            self._network.on_hang_up.remove(self._on_hang_up)
+            for inquest in self._inquests.values():
+                inquest.cancel()
+
+    async def _attend_waiters(self) -> None:
+        while True:
+            if not self._waiters:
+                self._polled.clear()
+                await self._polled.wait()
+            await asyncio.sleep(until_beat(0.5))
+            now = self._clock()
+            self._wake(self.facts.expire(now))
+            self._end_polls(now)
 
     def _join(self, now: float, caller: str, call: leases.Join) -> object:
+        if inquest := self._inquests.get(self.leases.reader_of(call.digest)):
+            return self._join_after(inquest, caller, call)
         placement = self.leases.join(now, caller, call)
         placement.unsure = placement.lease == 1 and now - self._started < _NEW_FOR
         if not placement.early:
@@ -74,6 +97,29 @@ class Coordinator:
         answer: asyncio.Future[leases.Placement] = loop.create_future()
         self._gathering.setdefault(moment, []).append((answer, caller, call, placement))
         return answer
+
+    async def _join_after(self, inquest: asyncio.Task[None], caller: str, call: leases.Join) -> object:
+        """The reader's neighbours notice its death when the coordinator does, and come for the lease."""
+        await asyncio.wait([inquest])
+        answer = self._join(self._clock(), caller, call)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    def _on_hang_up(self, peer: Hello) -> None:
+        node, now = peer.address, self._clock()
+        renews = self.leases.readers.is_recent(now, node) or self.facts.checkers.is_recent(now, node)
+        if (renews or self.budgets.has_holder(node)) and node not in self._inquests:
+            self._inquests[node] = asyncio.create_task(self._free_if_dead(peer))
+
+    async def _free_if_dead(self, peer: Hello) -> None:
+        when = self._clock()  # what a restarted daemon has been given since is its own
+        try:
+            if await self._network.has_died(peer):
+                self.leases.readers.died(when, peer.address)
+                self.facts.checkers.died(when, peer.address)
+                self.budgets.holder_died(peer.boot)
+                self._wake(self.facts.expire(self._clock()))
+        finally:
+            del self._inquests[peer.address]
 
     def _place_gathered(self, moment: int) -> None:
         for answer, caller, call, placement in self._gathering.pop(moment):
@@ -87,6 +133,7 @@ class Coordinator:
             return finding
         answer: asyncio.Future[Finding] = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(call.key, {})[answer] = caller, call, now
+        self._polled.set()
         return answer
 
     def _wake(self, keys: list[str]) -> None:

@@ -33,6 +33,8 @@ class Announcer:
         self._told: dict[int, dict[str, str | None]] = {}  # slot: member: the boot that heard it
         self._view_changed = Bell()
         self._changes = 0
+        self._address = parts.network.address
+        self._failed = False  # some member has yet to hear
         parts.network.on_change.append(self._on_view_change)
         parts.cache.on_change = self._on_cache_change
         parts.cache.plentiful = self._plentiful
@@ -41,13 +43,19 @@ class Announcer:
         await self._coordinators.settled.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._beat())
-            refresh = 0.0
+            refresh, view = 0.0, None
             while True:
                 changes = self._changes
                 if time.monotonic() >= refresh:
                     refresh = time.monotonic() + MEMBER_TTL * random.uniform(0.25, 0.4)
                     self._told.clear()
-                await self._announce()
+                if (
+                    view != (view := self._view())
+                    or not self._told
+                    or self._failed
+                    or len(self._coordinators.members) > 64
+                ):
+                    await self._announce()
                 self.announced.set()
                 if changes == self._changes:
                     await self._view_changed.wait(refresh - time.monotonic())
@@ -55,6 +63,24 @@ class Announcer:
 
     def leave(self) -> None:
         self._coordinators.tell(roster.ROUTE, roster.Heartbeat(self._node, leaving=True))
+
+    def _view(self) -> object:
+        """All that decides who is told what. Most changes are of neighbours, and leave it alone."""
+        network, nodes = (
+            self._network,
+            [*self._coordinators.members[:64], *self._coordinators.stand_ins.addresses],
+        )
+        if self._address != network.address:  # the coordinators know this node's blobs by its address
+            self._address = network.address
+            self._told.clear()
+        return [
+            (node, self._listener(node), network.is_down(node), network.is_steady(node)) for node in nodes
+        ]
+
+    def _listener(self, member: str) -> str | None:
+        """Differs after the member has restarted, or its link has broken and may have lost messages."""
+        boot, link = self._network.boot_of(member), self._network.links.get(member)
+        return f"{boot} {link.opened}" if boot and link and member in self._network.keep else boot
 
     def _on_view_change(self) -> None:
         self._changes += 1
@@ -68,8 +94,9 @@ class Announcer:
     async def _announce(self) -> None:
         """Tells each slot's items to the ranks that have not heard them: new ones, and restarted ones."""
         fresh: dict[int, list[str]] = {}
+        self._failed = False
         for slot in range(SLOTS):
-            top = {member: self._network.boot_of(member) for member in self._coordinators.top(slot)}
+            top = {member: self._listener(member) for member in self._coordinators.top(slot)}
             told = self._told.get(slot, {})
             # A boot that is unknown now, or was then, is a link that was not open: no sign of a restart.
             fresh[slot] = [
@@ -105,6 +132,7 @@ class Announcer:
                 await self._network.ask(member, Publish(facts))
                 await asyncio.sleep(0)
         except Error:
+            self._failed = True
             for told in self._told.values():
                 told.pop(member, None)
 
@@ -122,7 +150,10 @@ class Announcer:
                     roster.ROUTE, roster.Heartbeat(self._node), skip_owner=True, can_wait=view == heard_by
                 )
                 with suppress(Error):
-                    self.cluster_size = await self._network.ask(owner, roster.Heartbeat(self._node))
+                    self.cluster_size, _ = await asyncio.gather(
+                        self._network.ask(owner, roster.Heartbeat(self._node)),
+                        self._coordinators.stand_ins.refresh(owner),
+                    )
                     self._coordinators.cluster_size = max(
                         self.cluster_size, self._coordinators.cluster_size // 2
                     )

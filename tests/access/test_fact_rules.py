@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from p2pimg.cluster import facts as rules
+from p2pimg.cluster._timing import LONGEST_ALLOWANCE
 from p2pimg.cluster.facts import ELECTION_TTL, Checking, Fact, Facts, Lookup, Publish
 
 SEEDED = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -37,7 +38,10 @@ def test_one_node_checks_at_a_time_and_nobody_waits_for_a_silent_one(events):
     facts, now, checker, until, checked = Facts(), 0, None, 0, -100
     for event, node, seconds in events:
         now += seconds
-        checker = checker if now < until else None
+        if now >= until:  # one whose renewals have been late is given longer, but not for ever
+            patient = facts.lookup(now, node, Lookup(KEY, -1, stand=False)).checker
+            assert patient in ("", checker if now < until + LONGEST_ALLOWANCE else "")
+            checker = patient or None
         if event == "ask":
             finding = facts.lookup(now, node, Lookup(KEY, 2))
             assert finding.fresh == (now - checked <= 2)

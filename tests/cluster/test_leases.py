@@ -48,7 +48,7 @@ def test_no_two_nodes_ever_believe_that_they_hold_one_lease(history):
             believed.pop((ended, caller), None)
         for digest in BLOBS:
             readers = [who for (which, who), until in believed.items() if which == digest and now < until]
-            assert readers == list(filter(None, [rules.locate(now, "", Locate(digest)).reader]))
+            assert readers in ([], [rules.locate(now, "", Locate(digest)).reader])
 
 
 @SEEDED
@@ -152,8 +152,8 @@ def test_a_stalled_crowd_is_not_sent_to_the_same_holders():
 
 @pytest.mark.parametrize("varied", ["blob", "zone", "node"])
 def test_a_flood_leaves_the_tables_bounded_and_live_leases_alone(monkeypatch, varied):
-    for name, bound in {"MAX_ENTRIES": 200, "MAX_PULLERS": 50, "MAX_ZONES": 8}.items():
-        monkeypatch.setattr(leases, name, bound)
+    for name, bound in {"leases.MAX_ENTRIES": 200, "_zone.MAX_PULLERS": 50, "leases.MAX_ZONES": 8}.items():
+        monkeypatch.setattr(f"p2pimg.cluster.{name}", bound)
     rules = Leases()
     assert rules.join(1, NODES[0], Join(BLOB)).lease
     for turn in range(1000):

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import random
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,12 +20,14 @@ async def test_every_waiter_is_answered(monkeypatch, seed):
     sleep = asyncio.sleep
 
     async def hurried(seconds):
+        if seconds > 1:  # the sweep
+            await asyncio.Future()
         clock[0] += seconds
         await sleep(0)
 
     monkeypatch.setattr(service.asyncio, "sleep", hurried)
     monkeypatch.setattr(service.leases, "GATHERING", 0)
-    coordinators = SimpleNamespace(network=SimpleNamespace(handlers=handlers))
+    coordinators = Mock(network=Mock(handlers=handlers, lag=lambda: 0))
     running = asyncio.create_task(service.Coordinator(coordinators, None, lambda: clock[0]).run())
     held = []
     for turn in range(300):
@@ -46,7 +48,7 @@ async def test_every_waiter_is_answered(monkeypatch, seed):
             await sleep(0)
     waiting = [answer for answer in held if not answer.done()]
     deadline = clock[0] + service.LOOKUP_POLL + 1
-    while clock[0] < deadline:
+    while clock[0] < deadline and not all(answer.done() for answer in held):
         handlers.start(Checking("a"), "busy:1")  # one checker never finishes
         await sleep(0)
     running.cancel()

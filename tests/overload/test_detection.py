@@ -104,9 +104,9 @@ def test_a_peak_fades_and_patience_has_an_end():
     assert allowance(1000, 1000) == LONGEST_ALLOWANCE
 
 
-def test_probation_doubles_with_each_relapse_until_a_long_steady_spell():
+def test_probation_grows_with_each_relapse_until_a_long_steady_spell():
     probation, lengths = Probation(), []
     for now in (1000, 1005, 1010, 2000):
         probation.begin(now)
         lengths.append(probation.until - now)
-    assert lengths == [10, 20, 40, 10]
+    assert lengths == [2, 8, 32, 2]

@@ -13,6 +13,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has found no other node. Run p2pimg doctor there."
+      - alert: P2pimgNoCoordinator
+        expr: p2pimg_coordination{by="itself"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} reaches no coordinator or stand-in, so it pulls on a budget of its own."
+      - alert: P2pimgStandIns
+        expr: sum(p2pimg_coordination{by="stand_ins"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes find every coordinator down or flapping. Other nodes are standing in."
+      - alert: P2pimgOverloaded
+        expr: avg_over_time(p2pimg_loop_lag_seconds[5m]) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs {{ $value | humanizeDuration }} late, which slows its neighbours' pulls too. Give it more CPU."
       - alert: P2pimgPullsFallBack
         expr: sum by (instance) (increase(p2pimg_requests_total{status=~"5.."}[15m])) > 10
         for: 5m

@@ -1,0 +1,60 @@
+"""The calls by which nodes use a registry's budget, and their answers. The rules are in `budget`."""
+
+import msgspec
+
+from p2pimg.cluster.claims import Claim
+from p2pimg.cluster.wire import Call
+
+PERMIT_TTL = 4.0
+
+
+class Turn(msgspec.Struct, omit_defaults=True):
+    granted: bool = False
+    bandwidth: float = 0
+
+
+class Standing(msgspec.Struct, omit_defaults=True):
+    limit: int = 0
+    permits: list[Claim] = []
+    waiting: int = 0
+    paused_for: float = 0
+    quota_remaining: int | None = None
+    quota_limit: int | None = None
+    bandwidth: float = 0  # for each permit that is reading a blob
+    recalled: list[str] = []
+    ttl: float = PERMIT_TTL
+    granting: bool | None = None  # it is acting as the owner. None from a release that does not say
+
+
+class Acquire(Call[Turn]):
+    registry: str
+    claim: Claim
+    reuse: bool = False
+    wait: bool = True
+    hops: int = 0  # coordinators that have passed it on
+
+
+class Park(Call[None]):
+    """Answered when the idle connection must close."""
+
+    registry: str
+    claim: Claim
+    hops: int = 0
+
+
+class Report(Call[Standing]):
+    registry: str
+    held: list[Claim] = []
+    released: list[str] = []
+    answered: str = ""  # the permit on which the registry has just answered
+    throttled: bool = False
+    retry_after: float | None = None
+    quota_remaining: int | None = None
+    quota_limit: int | None = None
+    forwarded: bool = False
+
+
+class LetGo(Call[float]):
+    """How many seconds a client that has waited too long must still wait for its turn to leave."""
+
+    registry: str

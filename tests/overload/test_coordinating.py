@@ -1,0 +1,82 @@
+"""Real coordinators on real links: proof of a death, and the agreement on stand-ins."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+
+from p2pimg.cluster.budget import Acquire, Limits, Report
+from p2pimg.cluster.claims import SMALL, Claim
+from p2pimg.cluster.coordinators import Coordinators
+from p2pimg.cluster.leases import Join, Locate
+from p2pimg.cluster.load import coordination
+from p2pimg.cluster.roster import Heartbeat
+from p2pimg.cluster.roster import Node as Entry
+from p2pimg.cluster.service import Coordinator
+from p2pimg.oci.address import Address
+from p2pimg.oci.digest import Digest
+from tests.overload.nodes import Node, stop, until
+
+BLOB = Digest.of(b"blob")
+
+
+@pytest.fixture
+async def nodes():
+    """The first is the only entry of --peers. Each other asked for stand-ins before the next had joined."""
+    async with AsyncExitStack() as stack:
+        made = [await Node().start(stack) for _ in range(4)]
+        for node in made:
+            node.coordinators = Coordinators(node.network, [Address.parse(made[0].address)], 24, [])
+            service = Coordinator(node.coordinators, lambda registry: Limits(1, 1, 50))
+            await node.listen()
+            node.dialling = asyncio.create_task(node.coordinators.run())
+            stack.push_async_callback(stop, node.dialling)
+            stack.push_async_callback(stop, asyncio.create_task(service.run()))
+            await node.network.ask(made[0].address, Heartbeat(Entry(node.address)))
+            await node.coordinators.stand_ins.refresh(made[0].address)
+        yield made
+
+
+async def hang_up(node):
+    await asyncio.gather(*map(stop, list(node.network._tasks.values())))
+
+
+async def test_a_dead_readers_lease_and_permit_are_freed_but_not_those_of_one_that_only_hung_up(
+    nodes, monkeypatch
+):
+    monkeypatch.setattr("p2pimg.cluster.leases.LEASE_TTL", 600)
+    monkeypatch.setattr("p2pimg.cluster.budgets.permit_ttl", lambda nodes: 600)
+    owner, reader, follower, _ = nodes
+    claim = Claim(f"{reader.network.boot}-0", reader.address, "app", SMALL)
+    assert (await reader.network.ask(owner.address, Join(BLOB))).lease
+    await reader.network.ask(owner.address, Report("registry", [claim]))
+
+    await stop(reader.dialling)
+    await hang_up(reader)
+    await until(lambda: owner.network.boot_of(reader.address))
+    assert not (await follower.network.ask(owner.address, Join(BLOB, avoid=[reader.address]))).lease
+    assert (await follower.network.ask(owner.address, Report("registry"))).permits == [claim]
+
+    await reader.network.ask(owner.address, Locate(BLOB))
+    await reader.kill()
+    await hang_up(reader)
+    next_claim = Claim("next", follower.address, "app", SMALL)
+    assert (await follower.network.ask(owner.address, Acquire("registry", next_claim), 30)).granted
+    assert (await follower.network.ask(owner.address, Join(BLOB))).lease
+
+
+async def test_nodes_with_different_lists_agree_on_stand_ins_and_only_the_last_goes_alone(nodes):
+    coordinator, *others = nodes
+    assert [len(node.coordinators.stand_ins.addresses) for node in others] == [1, 2, 3]
+    assert {coordination(node.coordinators) for node in others} == {"coordinators"}
+
+    await coordinator.kill()
+    everyone = {node.address for node in others}
+    await until(lambda: all(set(node.coordinators.top("route")) == everyone for node in others))
+    for slot in range(16):
+        assert len({node.coordinators.top(slot, 1)[0] for node in others}) == 1
+    assert {coordination(node.coordinators) for node in others} == {"stand_ins"}
+
+    for node in others[1:]:
+        await node.kill()
+    await until(lambda: coordination(others[0].coordinators) == "itself")
