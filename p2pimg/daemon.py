@@ -30,9 +30,11 @@ from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.roster import Node
 from p2pimg.cluster.service import Coordinator
 from p2pimg.config import Settings
+from p2pimg.hub.models import Models
 from p2pimg.listening import listen
 from p2pimg.logs import logging_to_stderr
 from p2pimg.mirror.api import Mirror
+from p2pimg.mirror.hub import HubMirror
 from p2pimg.oci.address import Address
 from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Invalid
@@ -94,6 +96,8 @@ class Daemon:
         self.health.obstacle = network.obstacle
         self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
         self.mirrors.append(Mirror(self.puller, trusted=False, takes_logins=True))
+        self.models = Models(self.puller)
+        self.hub = HubMirror(self.models)
         self.operations = Operations(
             self.puller,
             self.coordinator.budgets,
@@ -179,10 +183,13 @@ class Daemon:
             (
                 "--listen",
                 settings.listen,
-                [part.add_routes for part in (self.mirrors[0], self.health, metrics, self.operations)],
+                [
+                    part.add_routes
+                    for part in (self.mirrors[0], self.hub, self.health, metrics, self.operations)
+                ],
             ),
             ("--public-listen", settings.public_listen, [self.mirrors[1].add_routes]),
-            ("--pod-listen", settings.pod_listen, [self.mirrors[2].add_routes]),
+            ("--pod-listen", settings.pod_listen, [self.mirrors[2].add_routes, self.hub.add_routes]),
             (
                 "--metrics-listen",
                 settings.metrics_listen,
@@ -235,7 +242,8 @@ class Daemon:
         await self.puller.shares.drain(deadline)
         quiet = 0
         while quiet < 3 and time.monotonic() < deadline:  # a pull's next request follows on its last
-            quiet = 0 if any(mirror.open_requests for mirror in self.mirrors) else quiet + 1
+            is_busy = self.hub.open_requests or any(mirror.open_requests for mirror in self.mirrors)
+            quiet = 0 if is_busy else quiet + 1
             await asyncio.sleep(0.05)
 
     def _use_keys(self, keys: Keys) -> None:

@@ -1,0 +1,86 @@
+"""A model's files as blobs, for a client that has been admitted to their revision.
+
+A large file's SHA-256 is in the tree, so it is swarmed while it arrives, like a layer. A small file is listed
+only by its git hash. One elected node reads it, checks that hash, stores it, and shares its SHA-256
+in the fact `file/hf://ORG/NAME@GIT_HASH`. From then on it is a blob like any other.
+"""
+
+import asyncio
+import hashlib
+import math
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
+
+from p2pimg.cluster.facts import Fact
+from p2pimg.hub.revisions import Revision
+from p2pimg.hub.storing import store, vouch_for
+from p2pimg.hub.tree import Entry
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Invalid, Unavailable, quote
+from p2pimg.oci.manifest import Descriptor
+from p2pimg.oci.model import HUB, ModelRepository
+from p2pimg.pull.access import Access, descriptor_of, item_fact
+from p2pimg.pull.knowledge import Question
+from p2pimg.pull.puller import Extent, Puller
+from p2pimg.upstream.hub import HubFile
+
+__all__ = ["File", "Files", "small_file_key"]
+
+_MAX_SMALL_FILE = 128 << 20  # it is read into memory. The hub takes none over 10 MiB, but once did
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    blob: Descriptor
+    access: Access  # its repository is a `HubFile`, which tells the reader where the blob is
+
+
+def small_file_key(repository: ModelRepository, entry: Entry) -> str:
+    return f"file/{repository}@{entry.oid}"
+
+
+class Files:
+    def __init__(self, puller: Puller) -> None:
+        self._puller, self._parts = puller, puller.parts
+
+    async def find(self, revision: Revision, entry: Entry) -> File:
+        place = HubFile(HUB, revision.repository.name, revision.commit, entry.path, entry.size)
+        if entry.digest:
+            blob = Descriptor(Digest(entry.digest), entry.size)
+        else:
+            blob = await self._find_small(revision, entry, place)
+        return File(blob, replace(revision.access, repository=place))
+
+    def is_held(self, file: File) -> bool:
+        return bool(self._parts.cache.finished(file.blob.digest))
+
+    async def hold(self, file: File) -> None:
+        """Returns when this node has the whole file, checked against its digest. May raise NoRoom."""
+        await self._puller.hold_blob(file.access, file.blob)
+
+    def read(self, file: File, start: int, stop: int) -> AsyncGenerator[Extent | bytes]:
+        return self._puller.read_blob(file.access, file.blob, start, stop)
+
+    async def _find_small(self, revision: Revision, entry: Entry, place: HubFile) -> Descriptor:
+        repository, login = revision.repository, revision.access.logins[0]
+        key, name = small_file_key(repository, entry), f"{quote(entry.path)} of {repository}"
+        if entry.size > _MAX_SMALL_FILE:
+            raise Invalid(f"{name} is over {_MAX_SMALL_FILE >> 20} MiB, and has no SHA-256 on the hub")
+
+        async def check() -> Fact:
+            body = await self._parts.upstreams.hub.read_file(place, login)
+            if await asyncio.to_thread(_git_hash, body) != entry.oid:
+                raise Unavailable(f"the hub sent bytes for {name} that do not match its git hash")
+            self._parts.traffic.received["upstream"] += len(body)
+            return item_fact(key, Descriptor(await store(self._parts.cache, body), len(body)))
+
+        question = Question(key, repository, math.inf, check, self._puller.gate.fingerprint(login))
+        blob = descriptor_of(await self._puller.knowledge.need(question))
+        vouch_for(self._puller, blob.digest)
+        return blob
+
+
+def _git_hash(body: bytes) -> str:
+    hasher = hashlib.sha1(b"blob %d\0" % len(body), usedforsecurity=False)
+    hasher.update(body)
+    return hasher.hexdigest()
