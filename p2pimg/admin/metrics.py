@@ -11,9 +11,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from p2pimg import __version__
 from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.pulls.metrics import pull_metrics
+from p2pimg.admin.unpacking import unpack_metrics
 from p2pimg.cluster import load
 from p2pimg.cluster.service import Coordinator
 from p2pimg.pull.puller import Puller
+from p2pimg.unpack.client import FastUnpack
 
 
 def _family(name: str, help: str, labels: str, values: Mapping[Any, float] | float) -> Metric:
@@ -26,9 +28,14 @@ def _family(name: str, help: str, labels: str, values: Mapping[Any, float] | flo
 
 class Metrics:
     def __init__(
-        self, puller: Puller, coordinator: Coordinator, conditions: Conditions | None = None
+        self,
+        puller: Puller,
+        coordinator: Coordinator,
+        conditions: Conditions | None = None,
+        fast_unpack: FastUnpack | None = None,
     ) -> None:
         self._conditions = conditions or Conditions()
+        self._fast_unpack = fast_unpack
         self._puller, self._coordinator = puller, coordinator
         self._own, self._process = CollectorRegistry(), CollectorRegistry()
         self._own.register(self)
@@ -124,6 +131,7 @@ class Metrics:
             ),
             ("cache_evictions_total", "Blobs evicted", "", cache.evictions),
             *self._conditions.gauges(),
+            *unpack_metrics(self._fast_unpack),
         ]
         yield from (_family(*row) for row in rows)
         yield from pull_metrics(self._puller.journal)

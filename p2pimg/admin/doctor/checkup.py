@@ -7,10 +7,12 @@ from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.doctor import peer_checks, upstream_checks
 from p2pimg.admin.doctor.messages import Examination, Examine, Whereabouts
 from p2pimg.admin.fanout import Fanout
+from p2pimg.admin.unpacking import unpack_finding
 from p2pimg.oci.reference import parse_registry
 from p2pimg.runtime import machine_checks
 from p2pimg.runtime.findings import Finding
 from p2pimg.transfer.parts import Parts
+from p2pimg.unpack.client import FastUnpack
 
 
 class Checkup:
@@ -21,8 +23,10 @@ class Checkup:
         fanout: Fanout,
         whereabouts: Whereabouts,
         conditions: Conditions | None = None,
+        fast_unpack: FastUnpack | None = None,
     ) -> None:
         self._conditions = conditions or Conditions()
+        self._fast_unpack = fast_unpack
         self._parts, self._fanout, self._whereabouts = parts, fanout, whereabouts
         peer_checks.answer_checks(parts.network)
         admin.add(Examine, self._examine)
@@ -40,6 +44,7 @@ class Checkup:
         sizes = cache.limit, cache.floor, cache.used, pinned
         disk = await asyncio.to_thread(machine_checks.check_disk, cache.root, *sizes)
         findings = [*peers, descriptors, disk, *upstreams, *self._conditions.findings()]
+        findings.append(await unpack_finding(self._fast_unpack))
         return Examination(findings, self._whereabouts, nodes, parts.network.address.startswith("["))
 
     async def _peers(self) -> tuple[int, list[Finding]]:

@@ -1,0 +1,49 @@
+"""The system calls that `os` lacks in Python 3.11."""
+
+import ctypes
+import os
+import signal
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_CLONE_NEWNET = 0x40000000
+_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
+_CAPABILITY_VERSION_3 = 0x20080522
+# What writing another user's files takes: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, MKNOD and SETFCAP.
+_FILE_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 27, 31))
+
+
+def _call(name: str, *arguments: object) -> None:
+    if getattr(_libc, name)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+
+
+def _prctl(option: int, value: int) -> None:
+    _call("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def leave_network() -> None:
+    """Moves to a network namespace with no interface that is up."""
+    _call("unshare", _CLONE_NEWNET)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def confine_to(folder: bytes) -> None:
+    """For good, since the capability to change the root is dropped. Call it before starting any thread."""
+    os.chroot(folder)
+    os.chdir("/")
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    # Effective, permitted and inheritable, for the first 32 capabilities and then for the rest.
+    _call("capset", header, (ctypes.c_uint32 * 6)(_FILE_CAPABILITIES, _FILE_CAPABILITIES, 0, 0, 0, 0))
+
+
+def sync_file_system(folder: bytes) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        _call("syncfs", descriptor)
+    finally:
+        os.close(descriptor)

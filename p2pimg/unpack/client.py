@@ -1,0 +1,174 @@
+"""The daemon's side of unpacking: asks the unpacker, sends it layers, and keeps count.
+
+The unpacker either runs in a container of its own, or is a child that the daemon starts and restarts.
+"""
+
+import asyncio
+import logging
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from p2pimg.oci.quantity import Space
+from p2pimg.unpack._channel import Channel
+from p2pimg.unpack._extractors import python_environment
+from p2pimg.unpack._messages import Check, Layer, Message, Outcome, Progress, Send, Unpack, describe
+from p2pimg.unpack.settings import Setup
+
+__all__ = ["FastUnpack", "Layer", "Unpacking"]
+
+log = logging.getLogger(__name__)
+
+SILENCE = 15.0  # the unpacker reports every second
+_START_WITHIN = 10.0
+_RESTART_AFTER = 1.0, 30.0  # at first, and at most
+_STOP_WITHIN = 5.0
+
+# Writes a layer to a socket, which it must close.
+Feed = Callable[[Layer, socket.socket], Coroutine[Any, Any, None]]
+
+
+@dataclass(eq=False)
+class Unpacking:
+    """One pull's progress."""
+
+    repository: str
+    config: str
+    layers: list[Layer]
+    started: float = field(default_factory=time.monotonic)
+    missing: int = 0  # layers that had no snapshot
+    committed: int = 0
+    written: int = 0
+    keep_alive: float = 1.0  # seconds between the bytes that tell containerd that its pull is alive
+
+
+class FastUnpack:
+    def __init__(self, unpacker: Path | Setup) -> None:
+        """Takes the socket of an unpacker that runs elsewhere, or what it takes to start one."""
+        self._setup = unpacker if isinstance(unpacker, Setup) else None
+        self._socket = unpacker.socket if isinstance(unpacker, Setup) else unpacker
+        self.min_free = Space()  # to leave on containerd's disk; it may be changed at any time
+        self.active: set[Unpacking] = set()
+        self.pulls = Counter(dict.fromkeys(["unpacked", "skipped", "declined", "cancelled"], 0))
+        self.layers = self.written = 0
+        self.last_declined = ""  # why the latest pull with missing layers was left to containerd, if it was
+
+    async def run(self) -> None:
+        """Keeps the daemon's own unpacker running, if it has one."""
+        if not self._setup:
+            await asyncio.Event().wait()
+        setup, pause = msgspec.json.encode(self._setup, enc_hook=str), _RESTART_AFTER[0]
+        while True:
+            started = time.monotonic()
+            try:
+                ending = f"exit code {await _run_unpacker(setup)}"
+            except OSError as error:
+                ending = describe(error)
+            pause = _RESTART_AFTER[0] if time.monotonic() - started > _RESTART_AFTER[1] else pause
+            log.warning("the unpacker has ended, and will be started again", extra={"error": ending})
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _RESTART_AFTER[1])
+
+    async def wait_until_started(self) -> None:
+        """So that the first pull after the daemon is ready finds the unpacker. Gives up quietly."""
+        deadline = time.monotonic() + _START_WITHIN
+        while time.monotonic() < deadline:
+            with suppress(OSError), Channel.connect(self._socket):
+                return
+            await asyncio.sleep(0.05)
+
+    async def problem(self) -> str:
+        """Why no pull could be unpacked now. Empty if one could."""
+        return await self._ask(Check(self.min_free), lambda message, enclosed: None)
+
+    async def unpack(self, pull: Unpacking, feed: Feed) -> None:
+        """Returns when containerd may have the config, whether or not every layer was committed."""
+        feeding: list[asyncio.Task[None]] = []
+
+        def on_message(message: Message, sink: socket.socket | None) -> None:
+            if isinstance(message, Send) and sink:
+                feeding.append(task := asyncio.create_task(feed(pull.layers[message.index], sink)))
+                task.add_done_callback(lambda _: sink.close())
+            elif isinstance(message, Progress):
+                self.layers += message.committed - pull.committed
+                self.written += message.written - pull.written
+                pull.missing, pull.committed = message.missing, message.committed
+                pull.written, pull.keep_alive = message.written, message.keep_alive
+
+        self.active.add(pull)
+        try:
+            reason = await self._ask(Unpack(pull.config, pull.layers, self.min_free), on_message)
+        except asyncio.CancelledError:
+            self.pulls["cancelled"] += 1
+            raise
+        finally:
+            self.active.discard(pull)
+            for task in feeding:
+                task.cancel()
+            results = await asyncio.gather(*feeding, return_exceptions=True)
+        # A layer that could not be had explains more than the extractor that went without it.
+        causes = [
+            error for error in results if isinstance(error, Exception) and not isinstance(error, OSError)
+        ]
+        self._count(pull, f"{reason} ({describe(causes[0])})" if reason and causes else reason)
+
+    def _count(self, pull: Unpacking, reason: str) -> None:
+        self.pulls["declined" if reason else "unpacked" if pull.missing else "skipped"] += 1
+        if reason or pull.missing:
+            self.last_declined = reason and f"{pull.repository}: {reason}"
+            seconds = round(time.monotonic() - pull.started, 2)
+            details = {"repository": pull.repository, "layers": pull.committed, "seconds": seconds}
+            if reason:
+                log.warning("leaving layers to containerd", extra=details | {"reason": reason})
+            else:
+                log.info("unpacked an image", extra=details)
+
+    async def _ask(
+        self, request: Message, on_message: Callable[[Message, socket.socket | None], None]
+    ) -> str:
+        """The reason in the unpacker's last message, or what kept that from coming."""
+        try:
+            with Channel.connect(self._socket) as unpacker:
+                unpacker.send(request)
+                while True:
+                    async with asyncio.timeout(SILENCE):
+                        message, enclosed = await unpacker.receive()
+                    if message is None:
+                        return "the unpacker ended early"
+                    if isinstance(message, Outcome):
+                        return message.reason
+                    on_message(message, enclosed)
+        except TimeoutError:
+            return f"the unpacker has said nothing for {SILENCE:g} s"
+        except OSError as error:
+            return f"can't reach the unpacker at {self._socket}: {error.strerror or error}"
+        except Exception as error:  # whatever goes wrong here, the pull must go on
+            return describe(error)
+
+
+async def _run_unpacker(setup: bytes) -> int:
+    """The child ends when its standard input does, so it can't outlive a daemon that is killed."""
+    child = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "p2pimg.unpack.service", setup),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        env=python_environment(),
+    )
+    try:
+        return await child.wait()
+    finally:
+        assert child.stdin
+        child.stdin.close()
+        try:
+            await asyncio.wait_for(child.wait(), _STOP_WITHIN)
+        except TimeoutError:
+            child.kill()

@@ -1,0 +1,169 @@
+"""The unpacker: the privileged process that has containerd's socket and writes its snapshots.
+
+It listens on a Unix socket and has no other way in. Each connection is one pull. It trusts the daemon with
+nothing that matters: it works only for a pull that containerd says is under way, and it names each snapshot
+by diff IDs that an extractor has computed from the bytes.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from contextlib import closing, suppress
+from pathlib import Path, PurePath
+
+import msgspec
+
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Error
+from p2pimg.oci.quantity import Space
+from p2pimg.unpack._channel import Channel, packet_socket, short_address
+from p2pimg.unpack._containerd import Containerd
+from p2pimg.unpack._messages import Check, Declined, Outcome, Progress, Unpack, describe
+from p2pimg.unpack._pull import Pull, Shared, uninterrupted
+from p2pimg.unpack._snapshots import OVERLAYFS, Snapshots
+from p2pimg.unpack._tuning import Tuning, read_tuning
+from p2pimg.unpack.settings import Setup
+
+__all__ = ["run"]
+
+_REPORT_EVERY = 1.0
+_REQUEST_WITHIN = 10.0
+_MAX_CONNECTIONS = 64
+
+
+def run(setup: Setup, *, until_input_ends: bool = False) -> None:
+    """Until SIGTERM. A daemon that starts its own unpacker holds that process's standard input open."""
+    asyncio.run(_Service(setup).serve(until_input_ends))
+
+
+class _Service:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._shared = setup, Shared()
+        self._connections: set[asyncio.Task[None]] = set()
+
+    async def serve(self, until_input_ends: bool) -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(signal_number, stop.set)
+
+        def input_ended() -> None:
+            loop.remove_reader(sys.stdin)
+            stop.set()
+
+        if until_input_ends:
+            loop.add_reader(sys.stdin, input_ended)
+        with suppress(Declined):  # each request will be told why
+            await self._shared.extractors.start()
+        with _listen(self._setup.socket) as listener:
+            loop.add_reader(listener, self._accept, listener)
+            await stop.wait()
+            loop.remove_reader(listener)
+        for connection in self._connections:
+            connection.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)
+        await self._shared.extractors.close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):
+            connected, _ = listener.accept()
+            if len(self._connections) >= _MAX_CONNECTIONS:
+                connected.close()
+                return
+            self._connections.add(task := asyncio.create_task(self._answer(Channel(connected))))
+            task.add_done_callback(self._connections.discard)
+
+    async def _answer(self, daemon: Channel) -> None:
+        with daemon, suppress(OSError), closing(Containerd(self._setup.containerd_socket)) as containerd:
+            try:
+                request, _ = await asyncio.wait_for(daemon.receive(), _REQUEST_WITHIN)
+                if not isinstance(request, Check | Unpack):
+                    return
+                await self._shared.extractors.start()
+                tuning = await uninterrupted(self._check, containerd, request.min_free)
+                if isinstance(request, Unpack):
+                    await self._unpack(request, daemon, containerd, tuning)
+                else:
+                    daemon.send(Outcome())
+            except Exception as error:
+                daemon.send(Outcome(describe(error)))
+
+    def _check(self, containerd: Containerd, min_free: Space) -> Tuning:
+        """Blocks. Raises Declined if no pull could be unpacked."""
+        setup = self._setup
+        if not setup.containerd_socket.exists():
+            raise Declined(f"there is no socket {setup.containerd_socket} (--containerd-socket)")
+        if PurePath(folder := containerd.snapshotter_folder()).name != OVERLAYFS:
+            raise Declined(f"containerd unpacks into {folder}, and only overlayfs is supported")
+        if not os.access(snapshots := setup.containerd_root / OVERLAYFS / "snapshots", os.W_OK):
+            raise Declined(f"can't write to {snapshots}: check --containerd-root")
+        disk = os.statvfs(snapshots)
+        if disk.f_bavail * disk.f_frsize <= min_free.of(disk.f_blocks * disk.f_frsize):
+            raise Declined("containerd's disk has no more free space than --min-free")
+        return read_tuning(setup.containerd_config)
+
+    async def _unpack(self, request: Unpack, daemon: Channel, containerd: Containerd, tuning: Tuning) -> None:
+        pull = Pull(self._shared, daemon, request.layers, request.min_free)
+
+        def report() -> None:
+            daemon.send(Progress(pull.missing, pull.committed, pull.tally.written, tuning.keep_alive))
+
+        first = await uninterrupted(_count_present, containerd, pull.chain)
+        download = f"config-{Digest(request.config)}"
+        lease = first < len(pull.chain) and await uninterrupted(containerd.lease_of_download, download)
+        if not lease:  # it has every layer, or the client is another containerd or uses another namespace
+            daemon.send(Outcome())
+            return
+        snapshots = Snapshots(containerd, self._setup.containerd_root, lease, sync=tuning.sync)
+
+        async def work() -> None:
+            if first:
+                await uninterrupted(containerd.keep, lease, pull.chain[first - 1])
+            await uninterrupted(snapshots.open)
+            await pull.run(snapshots, first)
+
+        working, hung_up = asyncio.create_task(work()), asyncio.create_task(daemon.receive())
+        try:
+            while not working.done() and not hung_up.done():
+                report()
+                await asyncio.wait([working, hung_up], timeout=_REPORT_EVERY, return_when="FIRST_COMPLETED")
+            if working.done():
+                report()
+                daemon.send(Outcome(describe(error) if (error := working.exception()) else ""))
+        finally:
+            working.cancel()
+            hung_up.cancel()
+            await asyncio.gather(working, hung_up, return_exceptions=True)
+            await uninterrupted(snapshots.close)
+
+
+def _count_present(containerd: Containerd, chain: list[str]) -> int:
+    """Blocks. A snapshot can't outlive its parent, so those that exist are the first few."""
+    return next((index for index, name in enumerate(chain) if not containerd.has_snapshot(name)), len(chain))
+
+
+def _listen(path: Path) -> socket.socket:
+    """Only this user can connect."""
+    listener = packet_socket()
+    try:
+        if path.is_socket():
+            path.unlink()
+        os.fchmod(listener.fileno(), 0o600)
+        with short_address(path) as address:
+            listener.bind(address)
+        listener.listen(_MAX_CONNECTIONS)
+    except OSError as error:
+        listener.close()
+        raise Error(f"--unpacker-socket: can't listen on {path}: {error.strerror or error}") from None
+    return listener
+
+
+if __name__ == "__main__":
+    try:
+        run(
+            msgspec.json.decode(sys.argv[1], type=Setup, dec_hook=lambda _, path: Path(path)),
+            until_input_ends=True,
+        )
+    except Error as failure:
+        sys.exit(str(failure))
