@@ -64,7 +64,7 @@ class Downloads(dict[int, Download]):
             return n.said.have | arriving & ~self._tried
 
         self.awaited = 0
-        for index, download in self.items():
+        for index, download in list(self.items()):
             if download.late or not download.source:
                 self._resume(now, policy, index, download)
         wanted = lowest(allowed & ~self.coming, room) & self._chunks.known

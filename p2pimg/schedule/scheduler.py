@@ -29,7 +29,7 @@ from p2pimg.schedule.mesh import Mesh
 from p2pimg.schedule.messages import Mood, State
 from p2pimg.schedule.neighbours import Neighbour, Neighbours, Report
 from p2pimg.schedule.news import News, Standing
-from p2pimg.schedule.node import NodeState
+from p2pimg.schedule.node import NodeState, Recent
 from p2pimg.schedule.policy import Policy
 from p2pimg.schedule.seeds import Seeds
 from p2pimg.schedule.window import Window
@@ -46,6 +46,7 @@ class Scheduler:
         self.downloads = Downloads(node, self.chunks, self.neighbours, self._out)
         self.progressed_at = now
         self.large = False
+        self.other_size = Recent()  # nodes that believe the blob to have another size
         self._policy: Policy = self._new_policy()
         self._seeds = Seeds(self._out)
         self._news = News(digest, node, self.chunks, self.downloads, self._out)
@@ -64,18 +65,19 @@ class Scheduler:
         self.chunks.restore(entries, whole=whole)
         self._open, self.progressed_at = True, now
 
-    def out_of_room(self, now: float, capacity: int, *, alone: bool) -> None:
-        """From now on, at most `capacity` more chunks are held, in memory."""
-        self._window = Window(now, self.chunks, capacity, alone=alone)
+    def out_of_room(self, now: float, *, alone: bool) -> None:
+        """From now on, new chunks are held in a window of memory, and only as `need` says."""
+        self._window, self.chunks.needed = Window(now, self.chunks, alone=alone), 0
         self.use_torrents(b"")
         for index in list(self.downloads):
             self._end(index)
 
-    def need(self, now: float, chunks: int) -> None:
-        """On a node with no room: these are what its clients have yet to read."""
+    def need(self, now: float, chunks: int, capacity: int) -> None:
+        """On a node with no room: its clients have yet to read these, and its window holds so many."""
+        assert self._window
         if not self.chunks.missing:
             self.progressed_at = now
-        self.chunks.needed = chunks
+        self.chunks.needed, self._window.capacity = chunks, capacity
 
     def use_torrents(self, swarm: bytes) -> None:
         """`swarm` is equal on nodes whose torrents fit each other, and empty if this blob can have none."""
@@ -87,6 +89,12 @@ class Scheduler:
 
     # Events: other nodes
 
+    def consulted(self, now: float, *, gateway: bool = False) -> None:
+        """The coordinator has answered or failed to, and this node has done any reading that followed."""
+        self._asked_at = now
+        if self._ask_again != _RETRY_COORDINATOR:
+            self._ask_again = t.GATEWAY_RENEWAL if gateway else t.REJOIN_EVERY
+
     def placed(
         self,
         now: float,
@@ -96,13 +104,12 @@ class Scheduler:
         *,
         gateway: bool = False,
     ) -> None:
-        """The coordinator has answered, or has failed to."""
-        self._asked_at = now
-        if self._ask_again != _RETRY_COORDINATOR:
-            self._ask_again = t.GATEWAY_RENEWAL if gateway else t.REJOIN_EVERY
+        """`met` and `consulted` in one."""
         self.met(now, near, sources, pullers)
+        self.consulted(now, gateway=gateway)
 
     def met(self, now: float, near: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
+        """A coordinator has named this node's neighbours, and perhaps holders or nodes of another zone."""
         neighbours, near, sources = self.neighbours, list(near), list(sources)
         neighbours.pullers = pullers or neighbours.pullers
         if pullers > self._node.large_swarm:
@@ -118,7 +125,12 @@ class Scheduler:
     def heard(self, now: float, sender: str, state: State) -> None:
         neighbours, known = self.neighbours, self.neighbours.get(sender)
         distrusted = not known and self.chunks.missing and self._node.distrusted.has(now, sender)
-        if state.mood == Mood.BYE:
+        if state.size != self.chunks.layout.size:
+            self.other_size.note(sender, now)
+            self.lost(now, sender)
+            if state.mood < Mood.BYE:
+                self._news.part(sender, Mood.GONE)
+        elif state.mood == Mood.BYE:
             if known and (known.wanted or known.taking):
                 known.said.state.mood = Mood.WILLING
                 self._news.repeat(known, both_ways=True)
@@ -126,7 +138,7 @@ class Scheduler:
                 neighbours.forget(sender)
         elif state.mood > Mood.BYE:
             self.lost(now, sender)
-        elif state.size != self.chunks.layout.size or distrusted or not (n := neighbours.add(now, sender)):
+        elif distrusted or not (n := neighbours.add(now, sender)):
             self._news.part(sender, Mood.GONE)
         else:
             self._update(now, n, state)
@@ -354,6 +366,8 @@ class Scheduler:
             return self.chunks.missing & ~self._claimed, self.chunks.layout.count
         for index in indexes(self.downloads.coming & ~window.allowed()):  # a client has gone, or gone back
             self._end(index)
+        if window.capacity and not window.allowed():  # it is waiting for its own clients, which is no stall
+            self.progressed_at = now
         followers = [n for n in self.neighbours.values() if n.said.state.eager]
         if any(n.said.takes for n in followers):
             window.moved(now)

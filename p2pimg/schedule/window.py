@@ -14,26 +14,27 @@ from p2pimg.schedule.neighbours import Neighbour
 
 
 class Window:
-    def __init__(self, now: float, chunks: ChunkState, capacity: int, *, alone: bool) -> None:
-        self._chunks, self._capacity = chunks, capacity
+    def __init__(self, now: float, chunks: ChunkState, *, alone: bool) -> None:
+        self.capacity = 0  # in chunks; none until the node has memory to spare
+        self._chunks = chunks
         self._on_disk = chunks.have
         self._held_until = now if alone else now + t.GATHER_FOR
         self._waiting: tuple[object, float] = None, now  # what the followers lacked, and since when
 
     def allowed(self) -> int:
         """The chunks that may be fetched next."""
-        return lowest(self._chunks.needed & ~self._on_disk, self._capacity) & ~self._chunks.have
+        return lowest(self._chunks.needed & ~self._on_disk, self.capacity) & ~self._chunks.have
 
     def room(self, busy: int) -> int:
         """How many more may begin, beside the `busy` ones."""
-        return max(0, self._capacity - (self._chunks.have & ~self._on_disk | busy).bit_count())
+        return max(0, self.capacity - (self._chunks.have & ~self._on_disk | busy).bit_count())
 
     def to_drop(self, now: float, busy: int, followers: Iterable[Neighbour]) -> list[int]:
         chunks = self._chunks
         short = (self.allowed() & ~busy).bit_count() - self.room(busy)
         if short <= 0 or now < self._held_until:
             return []
-        kept = lowest(chunks.needed & ~self._on_disk, self._capacity)
+        kept = lowest(chunks.needed & ~self._on_disk, self.capacity)
         passed, owed = chunks.have & ~self._on_disk & ~kept, 0
         for n in followers:
             # One that lacks a chunk which has already gone can't be kept in step.
@@ -44,7 +45,7 @@ class Window:
         if now - self._waiting[1] < t.HOLD_FOR:
             passed &= ~owed
         # Half stays as long as nothing is held up, for a follower that has yet to speak.
-        return list(indexes(lowest(passed, min(short, max(0, self._capacity // 2 - busy.bit_count())))))
+        return list(indexes(lowest(passed, min(short, max(0, self.capacity // 2 - busy.bit_count())))))
 
     def moved(self, now: float) -> None:
         """Bytes are leaving this node, so a follower that is slow is still waited for."""
