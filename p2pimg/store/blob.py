@@ -4,6 +4,7 @@ import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 _RECEIPTS = 8
 _BATCH = 2 << 20  # bytes handed to a thread at once
+# Reading a whole file takes many seconds. It has threads of its own, so that it never holds up serving.
+_WHOLE_FILES = ThreadPoolExecutor(2, "whole-file")
 
 
 async def writing(action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -26,6 +29,16 @@ async def writing(action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
         return await asyncio.to_thread(action, *args, **kwargs)
     except OSError as error:
         raise NoRoom(f"can't write to the cache: {error.strerror}") from None
+
+
+async def opening(action: Callable[[], Extent]) -> Extent:
+    """Runs it in a thread. If the caller is cancelled meanwhile, the extent's file is closed."""
+    work = asyncio.get_running_loop().run_in_executor(None, action)
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        work.add_done_callback(lambda done: done.exception() or done.result().file.close())
+        raise
 
 
 class Blob:
@@ -62,7 +75,7 @@ class Blob:
     async def chunks(self) -> dict[int, Chunk]:
         """A finished blob's list. For a borrowed one, the first call reads the whole file."""
         if not self._listing:
-            self._listing = asyncio.get_running_loop().run_in_executor(None, self._list)
+            self._listing = asyncio.ensure_future(self._make_list())
             self._listing.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(self._listing)
 
@@ -72,17 +85,12 @@ class Blob:
         if self._listing and self._listing.done():
             self._listing = None
 
-    async def open(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
+    async def open(
+        self, chunk: Chunk, *sinks: Callable[[memoryview], object], receipt: Receipt | None = None
+    ) -> Extent:
         """The chunk, once its hash has matched. `sinks` see its bytes on the way. Raises Corrupt."""
-        receipt = None if sinks else self._take_receipt(chunk)
-        opening = asyncio.get_running_loop().run_in_executor(
-            None, lambda: (receipt and receipt.redeem()) or self._open(chunk, *sinks)
-        )
-        try:
-            return await asyncio.shield(opening)
-        except asyncio.CancelledError:
-            opening.add_done_callback(lambda done: done.exception() or done.result().file.close())
-            raise
+        valid = None if sinks else receipt or self._take_receipt(chunk)
+        return await opening(lambda: (valid and valid.redeem()) or self._open(chunk, *sinks))
 
     async def check(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> None:
         await asyncio.to_thread(lambda: self._open(chunk, *sinks).file.close())
@@ -159,6 +167,12 @@ class Blob:
             lambda loan: loan.open(chunk, *sinks),
             lambda: open_verified(self.folder / str(chunk.index), chunk, *sinks),
         )
+
+    async def _make_list(self) -> dict[int, Chunk]:
+        loan = self.borrowed
+        must_read_all = loan and not await asyncio.to_thread(loan.has_list)
+        threads = _WHOLE_FILES if must_read_all else None
+        return await asyncio.get_running_loop().run_in_executor(threads, self._list)
 
     def _list(self) -> dict[int, Chunk]:
         return self._read(Loan.chunks, self.files.chunks)

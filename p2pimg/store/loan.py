@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from p2pimg.oci.chunks import Chunk, Cutter, Layout
+from p2pimg.oci.chunks import SMALL_BLOB, Chunk, Cutter, Layout
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt
 from p2pimg.store.files import Extent, encode_entries, feed, read_list, verified
@@ -37,6 +37,10 @@ class Loan:
 
     def open(self, chunk: Chunk, *sinks: Callable[[memoryview], object]) -> Extent:
         return verified(self.hold(), chunk.offset, chunk, *sinks)
+
+    def has_list(self) -> bool:
+        """Whether `chunks` will be quick."""
+        return self._layout.size <= SMALL_BLOB or read_list(self.list_path, self._layout) is not None
 
     def chunks(self) -> dict[int, Chunk]:
         """Unless the list has been kept, this reads the whole file and checks its digest."""

@@ -1,1 +1,1 @@
-"""Chunks over libtorrent, one torrent each."""
+"""The two carriers of chunks between nodes, libtorrent and the stream. Start at `carrier`."""

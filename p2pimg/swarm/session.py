@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -51,13 +52,22 @@ class Torrent:
         self.dialled: set[Address] = set()
         self.handle: Any = None
         self.late: list[Address] = []  # to dial once there is a handle
+        self.on_refused: Callable[[str], None] = lambda reason: None  # libtorrent could not add it
 
 
 class Swarm:
     def __init__(
-        self, listen: Address, meter: Meter, *, tls: bool, upload_limit: int, download_limit: int
+        self,
+        listen: Address,
+        meter: Meter,
+        *,
+        tls: bool,
+        upload_limit: int,
+        download_limit: int,
+        dscp: int = 0,
     ) -> None:
         self.tls = tls
+        self.busy = False  # chunks are moving, by any carrier, so the meter must be told often
         self.port = listen.port
         self.torrents: dict[bytes, Torrent] = {}
         self.silent_polls = 0  # how long libtorrent's thread has not answered
@@ -66,8 +76,9 @@ class Swarm:
         self.identity = "", ""  # certificate and private key, for TLS
         self._listen, self._meter = listen, meter
         self._settings = settings.initial(
-            listen, tls=tls, upload_limit=upload_limit, download_limit=download_limit
+            listen, tls=tls, upload_limit=upload_limit, download_limit=download_limit, dscp=dscp
         )
+        self._limits = settings.for_limits(upload_limit, download_limit)
         self._session: Any = None
         self._totals = 0, 0, 0
         self._polled = time.monotonic()
@@ -119,7 +130,7 @@ class Swarm:
                 self._session.post_session_stats()
                 if self.torrents:
                     self._session.post_torrent_updates(0)
-                await asyncio.sleep(until_beat(_POLL if self.torrents or self._rate > 1000 else 1))
+                await asyncio.sleep(until_beat(_POLL if self.torrents or self.busy else 1))
                 self._drain(ours)
         finally:
             loop.remove_reader(ours.fileno())
@@ -178,7 +189,11 @@ class Swarm:
 
     def _on_added(self, alert: Any) -> None:
         if alert.error.value() or not alert.handle.is_valid():
-            return  # its chunk stalls, and is repaired over HTTP
+            if alert.params.ti and (
+                refused := self.torrents.get(alert.params.ti.info_hashes().v1.to_bytes())
+            ):
+                refused.on_refused(alert.error.message())
+            return
         torrent = self.torrents.get(alert.handle.info_hash().to_bytes())
         if not torrent:
             self._session.remove_torrent(alert.handle)
@@ -232,6 +247,16 @@ class Swarm:
         self._totals, self._polled = totals, now
         if sent or received:
             self._tune(now)
+
+    def reopen(self) -> None:
+        """The host's addresses have changed."""
+        if self._session:
+            self._session.reopen_network_sockets(0)
+
+    def limit(self, upload: float, download: float) -> None:
+        if self._session and (limits := settings.for_limits(upload, download)) != self._limits:
+            self._limits = limits
+            self._session.apply_settings(limits)
 
     def hurry(self) -> None:
         """This node is, or may soon be, behind its source, so new connections get a full window."""

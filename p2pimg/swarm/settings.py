@@ -34,7 +34,14 @@ def for_rate(rate: float, *, hurried: bool = False) -> dict[str, int]:
     }
 
 
-def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: int) -> dict[str, object]:
+def for_limits(upload: float, download: float) -> dict[str, int]:
+    most = 2**31 - 1
+    return {"upload_rate_limit": min(int(upload), most), "download_rate_limit": min(int(download), most)}
+
+
+def initial(
+    listen: Address, *, tls: bool, upload_limit: int, download_limit: int, dscp: int = 0
+) -> dict[str, object]:
     hosts = ["0.0.0.0", "::"] if listen.host in ("", "::") else [listen.host]
     alerts = lt.alert_category
     return {
@@ -50,8 +57,8 @@ def initial(listen: Address, *, tls: bool, upload_limit: int, download_limit: in
         "in_enc_policy": int(lt.enc_policy.disabled),
         "alert_mask": alerts.error | alerts.status | alerts.storage,
         "alert_queue_size": 20_000,
-        "upload_rate_limit": min(upload_limit, 2**31 - 1),
-        "download_rate_limit": min(download_limit, 2**31 - 1),
+        **for_limits(upload_limit, download_limit),
+        "peer_dscp": dscp,  # its default is "lower effort", which some networks starve first
         "allow_multiple_connections_per_ip": True,
         "connections_limit": 4000,
         "listen_queue_size": 512,

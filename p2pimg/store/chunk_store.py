@@ -1,0 +1,112 @@
+"""Where one transfer keeps its chunks: in the cache's blob or, once there is no room, in memory."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from p2pimg.oci.chunks import Chunk, Layout
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Corrupt, Unavailable
+from p2pimg.store.blob import Blob, opening
+from p2pimg.store.files import Extent
+from p2pimg.store.partial import PartialChunk
+from p2pimg.store.receipt import Receipt
+
+_BATCH = 1 << 20  # bytes handed to a thread at once
+_RECEIPTS = 32
+
+
+class ChunkStore:
+    def __init__(self, digest: Digest, layout: Layout) -> None:
+        self.digest, self.layout = digest, layout
+        self.blob: Blob | None = None
+        self.in_memory = False  # new chunks go there; those on disk stay where they are
+        self.checked = 0  # the chunks that this transfer has seen match their hash
+        self._arriving: dict[int, PartialChunk] = {}
+        self._memory: dict[int, PartialChunk] = {}
+        self._receipts: dict[int, Receipt] = {}
+
+    def new(self, index: int, entry: Chunk | None) -> PartialChunk:
+        folder = None if self.in_memory or not self.blob else self.blob.folder
+        return PartialChunk(folder, self.layout, index, entry)
+
+    def receive(self, chunk: Chunk) -> PartialChunk:
+        """The download of this chunk, begun now or earlier. Neighbours can read it while it is `arriving`."""
+        if chunk.index not in self._arriving:
+            self._arriving[chunk.index] = self.new(chunk.index, chunk)
+        return self._arriving[chunk.index]
+
+    def arriving(self, index: int) -> PartialChunk | None:
+        return self._arriving.get(index)
+
+    async def fill(self, partial: PartialChunk, read: Callable[[int], Awaitable[bytes]]) -> Chunk:
+        """Writes a whole chunk from `read(at most)`, and checks it. Raises Corrupt or NoRoom."""
+        left = partial.length
+        try:
+            while left:
+                parts, batch_end = [], max(0, left - _BATCH)
+                while left > batch_end:
+                    if not (part := await read(left)):
+                        raise Unavailable(f"chunk {partial.index} of {self.digest} ended {left} bytes early")
+                    parts.append(part)
+                    left -= len(part)
+                if left:
+                    await asyncio.to_thread(partial.append, None, *parts)
+            return await asyncio.to_thread(_finish, partial, parts if partial.length else [])
+        except BaseException:
+            _abandon(partial)
+            raise
+
+    async def keep(self, partial: PartialChunk, *, listed: bool = True) -> None:
+        """Takes a finished chunk in. Only a `listed` one is resumed after a restart. Raises NoRoom."""
+        index, chunk = partial.index, partial.entry
+        assert chunk
+        if partial.in_memory:
+            if (old := self._memory.get(index)) and old is not partial:
+                _abandon(old)
+            self._memory[index] = partial
+        elif self.blob:
+            self._receipts[index] = Receipt(
+                self.blob.folder / str(index), chunk, time.monotonic(), partial.stamp
+            )
+            if len(self._receipts) > _RECEIPTS:
+                del self._receipts[next(iter(self._receipts))]
+            if listed:
+                await self.blob.note(chunk)
+        self.checked |= 1 << index
+
+    def discard(self, index: int) -> None:
+        """Ends a download. What `keep` has taken in stays."""
+        if (partial := self._arriving.pop(index, None)) and self._memory.get(index) is not partial:
+            _abandon(partial)
+
+    def is_in_memory(self, index: int) -> bool:
+        return index in self._memory
+
+    def drop(self, index: int) -> None:
+        if partial := self._memory.pop(index, None):
+            _abandon(partial)
+
+    async def open(self, chunk: Chunk) -> Extent:
+        """A held chunk's verified bytes. Raises Corrupt."""
+        if partial := self._memory.get(chunk.index):
+            return await opening(lambda: Extent(partial.open(), 0, chunk.length))
+        if not self.blob:
+            raise Corrupt(f"chunk {chunk.index} of {self.digest} is no longer here")
+        extent = await self.blob.open(chunk, receipt=self._receipts.get(chunk.index))
+        self.checked |= 1 << chunk.index
+        return extent
+
+    def close(self) -> None:
+        for partials in (self._arriving, self._memory):
+            while partials:
+                _abandon(partials.popitem()[1])
+
+
+def _finish(partial: PartialChunk, parts: list[bytes]) -> Chunk:
+    partial.append(None, *parts)
+    return partial.finish(None)
+
+
+def _abandon(partial: PartialChunk) -> None:
+    asyncio.get_running_loop().run_in_executor(None, partial.abandon)

@@ -1,0 +1,118 @@
+"""One chunk while it arrives. Threads share it, so every method here may block.
+
+One writer appends and hashes. It can be replaced by another, which carries on where it stopped. Any number
+of readers follow the writer through the file, and so pass the chunk on before it has been verified.
+"""
+
+import os
+import secrets
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from blake3 import blake3
+
+from p2pimg.oci.chunks import Chunk, Cutter, Layout
+from p2pimg.oci.errors import Corrupt
+from p2pimg.store.files import NoRoom, Stamp
+
+
+class Superseded(Exception):
+    """The chunk has another writer now, or is no longer wanted."""
+
+
+class PartialChunk:
+    def __init__(self, folder: Path | None, layout: Layout, index: int, entry: Chunk | None) -> None:
+        """With no `folder` it is kept in memory. With no `entry`, one is made from its bytes."""
+        self.index, self.length, self.entry = index, layout.length(index), entry
+        self.in_memory = folder is None
+        self.position = 0
+        self.stamp: Stamp | None = None  # of the file, once the hash has matched
+        self._hasher = blake3() if entry else Cutter(layout, index)
+        self._path = folder and folder / f"{index}.{secrets.token_hex(4)}.tmp"
+        self._memory: int | None = None
+        self._writer: object = None
+        self._abandoned = False
+        self._changed = threading.Condition()
+
+    def take_over(self, writer: object) -> int:
+        """Makes `writer` the only one that may append. Gives the position at which it must go on."""
+        with self._changed:
+            self._writer = writer
+            return self.position
+
+    def append(self, writer: object, *parts: bytes | memoryview) -> None:
+        with self._changed:
+            self._check(writer)
+            try:
+                # Opened anew each time: a file that is open for writing keeps its disk from being remounted.
+                with open(self._location(), "ab", buffering=0) as file:
+                    for part in parts:
+                        rest = memoryview(part)
+                        while rest:
+                            rest = rest[file.write(rest) :]
+            except OSError as error:
+                raise NoRoom(f"can't write to the cache: {error.strerror}") from None
+            for part in parts:
+                self._hasher.update(part)
+                self.position += len(part)
+            self._changed.notify_all()
+
+    def finish(self, writer: object) -> Chunk:
+        """Checks the hash, and gives the file its final name. Raises Corrupt."""
+        with self._changed:
+            self._check(writer)
+            if isinstance(self._hasher, Cutter):
+                self.entry = self._hasher.finish()
+            elif self.entry and self._hasher.digest() != self.entry.blake3:
+                raise Corrupt(f"chunk {self.index} does not match its hash")
+            try:
+                if self._path:
+                    self._path = self._path.replace(self._path.with_name(str(self.index)))
+                self.stamp = Stamp.of(os.stat(self._location()))
+            except OSError as error:
+                raise NoRoom(f"can't write to the cache: {error.strerror}") from None
+            self._changed.notify_all()
+            assert self.entry
+            return self.entry
+
+    def abandon(self) -> None:
+        """Frees it. Only a verified chunk on disk stays."""
+        with self._changed, suppress(OSError):
+            self._abandoned = True
+            self._changed.notify_all()
+            if self._memory is not None:
+                memory, self._memory = self._memory, None
+                os.close(memory)
+            elif self._path and not self.stamp:
+                self._path.unlink()
+
+    def wait_beyond(self, position: int, timeout: float) -> bool:
+        """Until there are more bytes than that or, at the chunk's end, until its hash has matched."""
+
+        def is_there() -> bool:
+            return self.position > position or self.stamp is not None
+
+        with self._changed:
+            self._changed.wait_for(lambda: is_there() or self._abandoned, timeout)
+            return is_there()
+
+    def open(self) -> BinaryIO:
+        """For reading. Raises Corrupt if the bytes are gone."""
+        with self._changed:
+            try:
+                if self._abandoned:
+                    raise FileNotFoundError
+                return open(self._location(), "rb", buffering=0)
+            except OSError:
+                raise Corrupt(f"chunk {self.index} is no longer here") from None
+
+    def _check(self, writer: object) -> None:
+        if self._abandoned or writer is not self._writer:
+            raise Superseded
+
+    def _location(self) -> Path | str:
+        if not self._path and self._memory is None:
+            self._memory = os.memfd_create("chunk")
+        return self._path or f"/proc/self/fd/{self._memory}"
