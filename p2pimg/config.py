@@ -14,6 +14,7 @@ from p2pimg.oci.errors import Invalid, quote
 from p2pimg.oci.manifest import Platform
 from p2pimg.oci.quantity import Space, parse_seconds, parse_size
 from p2pimg.oci.reference import Reference, parse_registry
+from p2pimg.schedule.node import Transport
 
 _MAX_FILE = 1 << 20
 
@@ -160,6 +161,13 @@ class Settings:
     pull_secrets_dir: Path | None = o.option(
         "DIR", "Docker config files, which entries of --warm-pools name as their pull-secret", o.parse_path
     )
+    transport: Transport = o.option(
+        "CARRIER",
+        "what carries large layers: torrent, stream, or auto for streams only where libtorrent can't keep up",
+        o.one_of("auto", "torrent", "stream"),
+        "auto",
+    )
+    swarm_dscp: int = o.option("N", "the DSCP class of chunk traffic, from 0 to 63", o.parse_dscp, "0")
 
     @property
     def folder(self) -> Path:

@@ -31,7 +31,7 @@ from p2pimg.cluster.roster import Node
 from p2pimg.cluster.service import Coordinator
 from p2pimg.config import Settings
 from p2pimg.hub.models import Models
-from p2pimg.listening import listen
+from p2pimg.listening import listen, listen_for_peers
 from p2pimg.logs import logging_to_stderr
 from p2pimg.mirror.api import Mirror
 from p2pimg.mirror.hub import HubMirror
@@ -138,8 +138,9 @@ class Daemon:
                 await asyncio.to_thread(parts.swarm.start)
                 self._start(parts.swarm.run())
             if settings.peer_address:
-                tls = parts.network.server_context()
-                await listen(stack, "--peer-listen", settings.peer_address, parts.network.app, tls)
+                tls, on_stream = parts.network.server_context(), self.puller.transfers.accept_stream
+                await listen_for_peers(stack, settings.peer_address, parts.network.app, tls, on_stream)
+                stack.callback(self.puller.transfers.close_streams)
             await stack.enter_async_context(parts.upstreams)
             stack.push_async_callback(parts.tasks.close)
             sites = [await listen(stack, *door) for door in self._doors()]
@@ -239,7 +240,7 @@ class Daemon:
         for site in sites:
             await site.stop()
         deadline = time.monotonic() + self.settings.drain_timeout
-        await self.puller.shares.drain(deadline)
+        await self.puller.transfers.drain(deadline)
         quiet = 0
         while quiet < 3 and time.monotonic() < deadline:  # a pull's next request follows on its last
             is_busy = self.hub.open_requests or any(mirror.open_requests for mirror in self.mirrors)
@@ -263,5 +264,8 @@ class Daemon:
                 continue
             if texts and texts != self._key_texts:
                 self._key_texts, complaint = texts, ""
+                trusted = self.parts.network.keys.trusted
                 self._use_keys(await asyncio.to_thread(Keys, texts[0], texts[1:]))
+                if trusted - self.parts.network.keys.trusted:
+                    self.puller.transfers.close_streams()
                 log.info("the cluster keys have changed", extra={"keys": len(texts)})

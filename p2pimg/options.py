@@ -89,6 +89,12 @@ def parse_name(text: str) -> str:
     return text
 
 
+def parse_dscp(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 3 and int(text) < 64):
+        raise Invalid(f"{quote(text)} is not a DSCP class: expected a number from 0 to 63")
+    return int(text)
+
+
 def parse_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,6}", text.strip()) or not int(text):
         raise Invalid(f"{quote(text)} is not a whole number from 1 to 999999")

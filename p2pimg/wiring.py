@@ -10,7 +10,7 @@ from p2pimg.oci.address import Address
 from p2pimg.runtime.pulling.unpack import Unpacker
 from p2pimg.store.cache import Cache
 from p2pimg.swarm.session import Swarm
-from p2pimg.transfer.parts import Parts, Policy
+from p2pimg.transfer.parts import CarrierOptions, Parts, Policy
 from p2pimg.transfer.permits import ClusterPermits
 from p2pimg.transfer.tasks import Tasks
 from p2pimg.transfer.traffic import Traffic
@@ -47,6 +47,7 @@ def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
         tls=settings.swarm_tls,
         upload_limit=settings.upload_limit,
         download_limit=settings.download_limit,
+        dscp=settings.swarm_dscp,
     )
     return Parts(
         _policy_of(settings),
@@ -60,6 +61,7 @@ def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
         DockerConfig(settings.docker_config) if settings.docker_config else None,
         traffic,
         tasks,
+        CarrierOptions(settings.transport, settings.swarm_dscp),
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import process
+from tests.lab.daemon import Daemon
 from tests.lab.network import Network
 from tests.lab.registry import Registry
 
@@ -19,6 +20,13 @@ def registry(tmp_path: Path) -> Iterator[Registry]:
     """An empty docker-registry on loopback."""
     with Registry(tmp_path / "registry") as running:
         yield running
+
+
+@pytest.fixture(params=["torrent", "stream"])
+def transport(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+    """Runs the test with each carrier. Every daemon that it starts takes this as its --transport."""
+    monkeypatch.setattr(Daemon, "transport", request.param)
+    return request.param
 
 
 @pytest.fixture

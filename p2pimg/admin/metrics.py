@@ -49,10 +49,10 @@ class Metrics:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def collect(self) -> Iterator[Metric]:
-        parts, shares = self._puller.parts, self._puller.shares.active.values()
+        parts, transfers = self._puller.parts, self._puller.transfers.snapshots().values()
         traffic, cache, coordinators = parts.traffic, parts.cache, parts.coordinators
         budgets = self._coordinator.budgets.standings()
-        up, pulling = len(coordinators.live()), sum(not share.stock.complete for share in shares)
+        up, pulling = len(coordinators.live()), sum(not transfer.complete for transfer in transfers)
         down = sum(parts.network.is_down(member) for member in coordinators.members)
         quotas = parts.permits.quotas | {
             name: (s.quota_remaining, s.quota_limit)
@@ -117,7 +117,7 @@ class Metrics:
                 "transfers",
                 "Blobs that are moving",
                 "state",
-                {"pulling": pulling, "seeding": len(shares) - pulling},
+                {"pulling": pulling, "seeding": len(transfers) - pulling},
             ),
             ("torrents", "Torrents in libtorrent", "", len(parts.swarm.torrents) if parts.swarm else 0),
             ("tasks", "Tasks in the event loop", "", len(asyncio.all_tasks())),

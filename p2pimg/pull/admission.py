@@ -20,11 +20,11 @@ from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, blob_key, descriptor_of
 from p2pimg.pull.origin import Origin
 from p2pimg.pull.possession import Possession, source_key
-from p2pimg.pull.shares import Shares
 from p2pimg.store.content import ContentStore
 from p2pimg.store.files import Extent
 from p2pimg.transfer.origin import WrongSize
 from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.transfers import Transfers
 
 __all__ = ["Admission"]
 
@@ -38,14 +38,14 @@ class Admission:
         parts: Parts,
         gate: Gate,
         origin: Origin,
-        shares: Shares,
+        transfers: Transfers,
         content: ContentStore | None,
         read: Callable[[Access, Descriptor, int, int], AsyncGenerator[Extent | bytes]],
         hold: Callable[[Access, Descriptor], Awaitable[None]],
     ) -> None:
         """`read` and `hold` move a blob's bytes, with no check of who may have them."""
         self._parts, self._gate, self._origin, self._knowledge = parts, gate, origin, gate.knowledge
-        self._shares, self._content, self._hold = shares, content, hold
+        self._transfers, self._content, self._hold = transfers, content, hold
         self.possession = Possession(parts, gate, read)
         self._doubted: dict[
             str, None
@@ -137,12 +137,13 @@ class Admission:
 
     async def _start_get(self, access: Access, digest: Digest, size: int) -> float | None:
         """Starts a cold blob coming. Gives the login's age if the registry has answered this very access."""
-        if self._parts.cache.finished(digest) or digest in self._shares.active:
+        if self._parts.cache.finished(digest) or digest in self._transfers.active:
             return None
-        share = await self._shares.pull(access, digest, size)
-        await asyncio.wait([share.first_answer], timeout=_GET_AS_PROOF)
-        answer = share.first_answer.result() if share.first_answer.done() else None
-        return answer[1] if answer and answer[0] == (access.repository, access.logins[0]) else None
+        origins = self._transfers.origins_of(access, digest, size)
+        first_answer = (await self._transfers.pull(access, digest, size, origins)).origins.first_answer
+        await asyncio.wait([first_answer], timeout=_GET_AS_PROOF)
+        answer = first_answer.result() if first_answer.done() else None
+        return answer[1] if answer and answer[0] == origins[0] else None
 
     async def _refuse_wrong_size(self, repository: Repository, blob: Descriptor) -> None:
         """The error must not tell the true size, which this client may have no right to know."""

@@ -14,9 +14,9 @@ from p2pimg.cluster.ranking import SLOTS, slot_of
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error
 from p2pimg.pull.knowledge import Knowledge
-from p2pimg.pull.shares import Shares
 from p2pimg.transfer.parts import Parts
 from p2pimg.transfer.tasks import Bell
+from p2pimg.transfer.transfers import Transfers
 
 PLENTY = 3  # other copies, above which ours may go first
 _BATCH = 500
@@ -24,11 +24,11 @@ _PREPARED_AT_ONCE = 2000
 
 
 class Announcer:
-    def __init__(self, parts: Parts, knowledge: Knowledge, shares: Shares, node: roster.Node) -> None:
+    def __init__(self, parts: Parts, knowledge: Knowledge, shares: Transfers, node: roster.Node) -> None:
         self.cluster_size = 1
         self.announced = asyncio.Event()
         self.can_wait: Container[Digest] = ()  # news of these is not worth a message of its own
-        self._parts, self._knowledge, self._shares, self._node = parts, knowledge, shares, node
+        self._parts, self._knowledge, self._transfers, self._node = parts, knowledge, shares, node
         self._coordinators, self._network = parts.coordinators, parts.network
         self._told: dict[int, dict[str, str | None]] = {}  # slot: member: the boot that heard it
         self._view_changed = Bell()
@@ -107,7 +107,7 @@ class Announcer:
                 await asyncio.sleep(0)
         if not any(fresh.values()):
             return
-        pulling = [digest for digest, share in self._shares.active.items() if not share.stock.complete]
+        pulling = [digest for digest, transfer in self._transfers.active.items() if not transfer.complete]
         held = [digest for digest, blob in self._parts.cache.blobs.items() if blob.finished]
         keys: list[str] = [*pulling, *held, *self._knowledge.keys()]
         for_member: defaultdict[str, list[str]] = defaultdict(list)
@@ -125,7 +125,7 @@ class Announcer:
                 digests = [item for item in batch if isinstance(item, Digest)]
                 held = [digest for digest in digests if self._parts.cache.finished(digest)]
                 pulling = [
-                    d for d in digests if d in self._shares.active and not self._parts.cache.finished(d)
+                    d for d in digests if d in self._transfers.active and not self._parts.cache.finished(d)
                 ]
                 facts = [fact for key in batch if (fact := self._knowledge.get(key))]
                 self._network.tell(member, Announce(self._parts.policy.zone, held, [], pulling))

@@ -10,12 +10,12 @@ from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.manifest import Descriptor, Manifest
 from p2pimg.oci.reference import Repository, parse_target
+from p2pimg.transfer.lease_client import stand_ins as stand_ins
 from p2pimg.transfer.parts import Parts
 from p2pimg.upstream.client import Answer
 
 Request = Literal["head_manifest", "get_manifest", "head_blob"]
 
-_STAND_INS = 2
 _DEADLINE = 30
 
 
@@ -32,11 +32,6 @@ class AskUpstream(Call[_Answer]):
     registry: str
     repository: str
     target: str
-
-
-def stand_ins(parts: Parts, route: str) -> list[str]:
-    ranks = parts.coordinators.top(route, _STAND_INS + 1)
-    return [member for member in ranks if member not in parts.network.own][:_STAND_INS]
 
 
 class Origin:

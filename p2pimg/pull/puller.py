@@ -19,10 +19,10 @@ from p2pimg.pull.knowledge import Knowledge
 from p2pimg.pull.manifests import Manifests
 from p2pimg.pull.origin import Origin
 from p2pimg.pull.prefetch import Prefetcher
-from p2pimg.pull.shares import Shares
 from p2pimg.store.content import ContentStore
 from p2pimg.store.files import Extent
 from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.transfers import Transfers
 from p2pimg.upstream.client import Listing
 
 __all__ = ["Access", "Extent", "Puller"]
@@ -35,16 +35,17 @@ class Puller:
         self.parts, self.node = parts, node
         self.knowledge = Knowledge(parts)
         self.gate = Gate(parts, self.knowledge)
-        self.shares = Shares(parts)
-        self.knowledge.trails = self.shares.community.trails
+        self.transfers = Transfers(parts)
+        self.shares = self.transfers  # its name in release 0.1.0
+        self.knowledge.trails = self.transfers.trails
         origin = Origin(parts)
         self.manifests = Manifests(parts, self.knowledge, self.gate, origin)
-        self.blobs = Blobs(parts, self.gate, origin, self.shares, content)
-        self.announcer = Announcer(parts, self.knowledge, self.shares, node)
+        self.blobs = Blobs(parts, self.gate, origin, self.transfers, content)
+        self.announcer = Announcer(parts, self.knowledge, self.transfers, node)
         self.announcer.can_wait = self.manifests.relayed
         self._prefetcher = Prefetcher(parts, self.blobs)
         self.evicted = self.manifests.evicted
-        self.journal = Journal(parts.cache, arrivals_of(self.shares))
+        self.journal = Journal(parts.cache, arrivals_of(self.transfers))
         self._pulls = ImagePulls(self.journal)
 
     async def access(self, repository: Repository, login: Login, *, trusted: bool = True) -> Access:

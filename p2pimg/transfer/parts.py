@@ -1,10 +1,11 @@
 """What the pieces of this package work with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.network import Network
+from p2pimg.schedule.node import Transport
 from p2pimg.store.cache import Cache
 from p2pimg.swarm.session import Swarm
 from p2pimg.transfer.permits import ClusterPermits
@@ -34,6 +35,14 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class CarrierOptions:
+    """--transport and --swarm-dscp."""
+
+    transport: Transport = "auto"
+    dscp: int = 0
+
+
+@dataclass(frozen=True)
 class Parts:
     policy: Policy
     cache: Cache
@@ -46,3 +55,4 @@ class Parts:
     docker_config: DockerConfig | None
     traffic: Traffic
     tasks: Tasks
+    carriers: CarrierOptions = field(default_factory=CarrierOptions)

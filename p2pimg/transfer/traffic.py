@@ -1,13 +1,14 @@
 """Counts what this node moves, and holds it to its limits."""
 
 import asyncio
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
+from p2pimg.schedule.handover import too_full_to_cut as too_full_to_cut
+
 _PEAK_DECAY = 0.995  # at each report from the swarm
-_BACKED_UP = 96 << 10  # bytes found waiting at each read
-_WORTH_ANY_WASTE = 256 << 20
 _MAX_REGISTRIES = 256  # clients choose these names, and each is a metric label
 
 
@@ -53,7 +54,7 @@ class Traffic:
         self._registries: set[str] = set()
 
     def swarm_moved(self, sent: int, received: int, wasted: int) -> None:
-        """libtorrent keeps to the limits itself. Charging its bytes here leaves HTTP only the rest."""
+        """libtorrent keeps to the limits itself. Charging its bytes here leaves the streams only the rest."""
         self.sent["swarm"] += sent
         self.wasted += wasted
         self._swarm_received += received
@@ -78,9 +79,19 @@ class Traffic:
         self.upstream_requests[registry if registry in self._registries else "other", kind, status] += 1
 
 
-def too_full_to_cut(count: int, reads: int, remaining: int) -> bool:
-    """A busy node's sockets are full, and a GET that is cut short loses what they hold."""
-    return count > reads * _BACKED_UP and remaining < _WORTH_ANY_WASTE
+class StreamFlow:
+    """One direction of the streams' traffic. Their threads call it."""
+
+    def __init__(self, counts: Counter[str], pacer: Pacer) -> None:
+        self._counts, self._pacer, self._lock = counts, pacer, threading.Lock()
+
+    def limit(self) -> float:
+        return self._pacer.rate
+
+    def moved(self, count: int) -> float:
+        with self._lock:
+            self._counts["peer"] += count
+            return self._pacer.charge(count)
 
 
 class Inflow:

@@ -14,7 +14,7 @@ from p2pimg.cluster.keys import Keys
 from p2pimg.demo.images import MIB
 from p2pimg.oci.address import Address
 from tests.access.site import open_site
-from tests.lab.daemon import cluster
+from tests.lab.daemon import CARRIED_AS, cluster
 from tests.lab.images import random_image
 from tests.lab.pulls import pull_together
 from tests.lab.registry import Registry
@@ -126,7 +126,7 @@ def test_the_key_is_rotated_under_load_with_no_outage(site):
 
 @pytest.mark.real
 @pytest.mark.parametrize("tls", [False, True])
-def test_swarm_tls_hides_the_bytes_that_the_swarm_carries(network, tmp_path, tls):
+def test_swarm_tls_hides_the_bytes_that_the_swarm_carries(network, tmp_path, tls, transport):
     """Listens on the receiving node's own interface. Without the option the same listener finds them."""
     image, hosts = random_image([4 * MIB], seed=7), [network.add(), network.add()]
     samples = [image.layers[0].data[at : at + 24] for at in range(1000, 4 * MIB, MIB // 4)]
@@ -146,6 +146,6 @@ def test_swarm_tls_hides_the_bytes_that_the_swarm_carries(network, tmp_path, tls
                     while True:
                         packet, (interface, *_) = tap.recvfrom(1 << 17)
                         heard += packet if interface != "lo" else b""
-            assert receiver.received()["swarm"] >= 3 * MIB
+            assert receiver.received()[CARRIED_AS[transport]] >= 3 * MIB
     assert len(heard) >= 4 * MIB
     assert any(sample in heard for sample in samples) is not tls

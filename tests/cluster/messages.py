@@ -20,7 +20,8 @@ STRANGERS = [None, True, -1, 0.5, "text", b"bytes", [], [[[]]], {}, {1: 2}, msgs
 
 def all_calls() -> dict[str, type]:
     for package in map(
-        importlib.import_module, ("p2pimg.admin", "p2pimg.cluster", "p2pimg.pull", "p2pimg.transfer")
+        importlib.import_module,
+        ("p2pimg.admin", "p2pimg.cluster", "p2pimg.pull", "p2pimg.transfer", "p2pimg.schedule"),
     ):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)

@@ -1,11 +1,9 @@
 """`p2pimg` with a fault that no disk can give it: it sends damaged bytes without noticing.
 
-    python -m tests.faults.liar swarm|http serve ...
+    python -m tests.faults.liar serve ...
 
-For the swarm, copy its blobs to a folder `pristine` beside its data folder, and `damage` the originals.
+Copy its blobs to a folder `pristine` beside its data folder, and `damage` the originals.
 """
-
-import sys
 
 from p2pimg.cli.main import main
 from p2pimg.store import blob
@@ -19,20 +17,15 @@ def damage(data: bytes) -> bytes:
     return bytes(damaged)
 
 
-def lie(how: str) -> None:
-    verified, read = blob.open_verified, Extent.read
-
-    def open_verified(path, *rest):
-        """libtorrent reads the file at `path`. Everything else gets a good copy."""
-        pristine = path.parents[2].with_name("pristine") / path.parent.name / path.name
-        return verified(pristine if pristine.exists() else path, *rest)
-
-    if how == "swarm":
-        blob.open_verified = open_verified
-    else:
-        Extent.read = lambda self, *where: damage(read(self, *where))
+def open_verified(path, *rest, verified=blob.open_verified):
+    """Checks the good copy, and gives the file at `path` all the same."""
+    pristine = path.parents[2].with_name("pristine") / path.parent.name / path.name
+    if not pristine.exists():
+        return verified(path, *rest)
+    with (extent := verified(pristine, *rest)).file:
+        return Extent(path.open("rb", buffering=0), 0, extent.length)
 
 
 if __name__ == "__main__":
-    lie(sys.argv.pop(1))
+    blob.open_verified = open_verified
     main()

@@ -8,35 +8,32 @@ import pytest
 from tests.faults.liar import damage
 from tests.faults.site import launch_with, start, total
 from tests.lab.client import PullError, WrongBytes
+from tests.lab.daemon import CARRIED_AS
 from tests.lab.images import MIB
 from tests.lab.waiting import wait_for
 
 
-@pytest.mark.parametrize("how", ["swarm", "http"])
-def test_a_corrupt_peer_is_counted_and_avoided(site, how):
+def test_a_corrupt_peer_is_counted_and_avoided(site, transport):
     images = [site.push(name, 6 * MIB) for name in ("first", "second")]
     liar, honest = site.add(2)
-    launch_with(liar, "-m", "tests.faults.liar", how)
-    if how == "http":
-        liar.options.append("--swarm-tls")  # so its torrents fit nobody's
+    launch_with(liar, "-m", "tests.faults.liar")
     start([liar, honest], peers=2)
     for name in ("first", "second"):
         liar.pull(f"{name}:1")
-    if how == "swarm":
-        shutil.copytree(liar.data_dir / "blobs", liar.folder / "pristine")
-        for image in images:
-            for chunk in liar.data_dir.glob(f"blobs/*{image.layers[0].digest.hex}*/[0-9]*"):
-                chunk.write_bytes(damage(chunk.read_bytes()))
+    shutil.copytree(liar.data_dir / "blobs", liar.folder / "pristine")
+    for image in images:
+        for chunk in liar.data_dir.glob(f"blobs/*{image.layers[0].digest.hex}*/[0-9]*"):
+            chunk.write_bytes(damage(chunk.read_bytes()))
 
     assert honest.pull("first:1").resumes == 0
     counted = honest.metric("p2pimg_corrupt_chunks_total")
-    assert honest.metric("p2pimg_corrupt_chunks_total", source="swarm" if how == "swarm" else "peer") > 0
+    assert honest.metric("p2pimg_corrupt_chunks_total", source=CARRIED_AS[transport]) > 0
     assert honest.pull("second:1").resumes == 0
     assert honest.metric("p2pimg_corrupt_chunks_total") == counted
 
 
 @pytest.mark.parametrize("size", [6 * MIB, 1000])
-def test_wrong_bytes_from_the_registry_complete_no_response_and_are_dropped(site, size):
+def test_wrong_bytes_from_the_registry_complete_no_response_and_are_dropped(site, size, transport):
     layer = site.push("app", size).layers[0]
     site.registry.faults.wrong_bytes = {layer.digest}
     site.registry.faults.rate = 6 * MIB

@@ -10,7 +10,7 @@ from tests.lab.waiting import wait_for
 
 
 @pytest.mark.real
-def test_the_only_holder_uploads_about_one_copy(wired):
+def test_the_only_holder_uploads_about_one_copy(wired, transport):
     image = wired.push("app", 12 * MIB)
     holder, *others = wired.cluster(6)
     wired.origin.shape(None, None)

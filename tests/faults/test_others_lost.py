@@ -12,7 +12,7 @@ SIZE = 16 * MIB
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_rest_carry_on(wired, fault):
+def test_the_rest_carry_on(wired, fault, transport):
     outcome = takeover(wired, 5, SIZE, ["coordinator", "neighbour"], fault)
     assert outcome.resumes == 0
     assert outcome.copies <= 1.3

@@ -61,7 +61,7 @@ def test_a_frozen_tag_checker_is_replaced(site):
     assert site.registry.counts.blob_bytes == image.size
 
 
-def test_with_the_swarm_port_blocked_chunks_go_over_http(wired):
+def test_with_the_swarm_port_blocked_chunks_go_by_stream(wired):
     image = wired.push("app", 8 * MIB)
     daemons = wired.cluster(3)
     for daemon in daemons:

@@ -6,7 +6,7 @@ from tests.faults.scenes import takeover
 from tests.faults.site import total
 from tests.lab.images import MIB
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("transport")]
 
 SIZE = 16 * MIB
 
@@ -15,6 +15,7 @@ SIZE = 16 * MIB
 def test_another_node_resumes_where_the_reader_stopped(wired, fault):
     outcome = takeover(wired, 4, SIZE, ["reader"], fault)
     assert outcome.resumes == 0
+    assert outcome.copies <= 1.3
     assert outcome.copies - outcome.unshared <= 1.25
     assert [seen for seen in wired.registry.log if "Range" in seen.headers]
 
@@ -22,16 +23,18 @@ def test_another_node_resumes_where_the_reader_stopped(wired, fault):
 def test_the_reader_freezes_with_two_coordinators_and_all_finish_once_thawed(wired):
     outcome = takeover(wired, 5, SIZE, ["reader", "coordinator", "deputy"], "frozen")
     assert outcome.resumes == 0
+    assert outcome.copies <= 1.3
     assert outcome.copies - outcome.unshared <= 1.25
     for victim in outcome.victims:
         victim.thaw()
     wired.pull(outcome.victims, "app")
     assert wired.sent() / SIZE <= outcome.copies + 0.2
-    assert "stood still" in outcome.victims[0].process.output()
+    assert "another node has the lease" in outcome.victims[0].process.output()
 
 
 def test_a_slowed_reader_hands_over(wired):
     outcome = takeover(wired, 4, 2 * SIZE, ["reader"], "slowed")
     assert outcome.resumes == 0
+    assert outcome.copies <= 1.3
     assert outcome.copies - outcome.unshared <= 1.25
     assert total(outcome.victims, "received_bytes_total") < 0.7 * 2 * SIZE

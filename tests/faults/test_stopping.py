@@ -6,7 +6,7 @@ from tests.faults.site import finish, total
 from tests.lab.images import MIB
 
 
-def test_sigterm_hands_the_lease_over_and_lets_open_responses_finish(site):
+def test_sigterm_hands_the_lease_over_and_lets_open_responses_finish(site, transport):
     site.push("app", 16 * MIB)
     site.registry.faults.rate = 4 * MIB
     daemons = site.cluster(3)

@@ -19,6 +19,8 @@ from tests.lab.process import Process
 from tests.lab.released import as_released
 
 SOURCES = ("upstream", "swarm", "peer")
+CARRIED_AS = {"torrent": "swarm", "stream": "peer"}
+"""The source under which each carrier's bytes are counted."""
 
 
 class Metrics:
@@ -43,6 +45,7 @@ class Daemon:
     """
 
     process: Process
+    transport: str | None = None
     released = False
     """Set it before `start` to run the last release instead of today's code."""
 
@@ -92,6 +95,8 @@ class Daemon:
             words += ["--upstream", f"{name}={url}"]
         if self.key_file:
             words += ["--cluster-key-file", self.key_file, "--peer-listen", self.peer_address]
+        if self.transport and not self.released:
+            words += ["--transport", self.transport]
         if self.peers:
             words += ["--peers", ",".join(self.peers)]
         return words + self.options
@@ -178,7 +183,7 @@ def patched(folder: Path, code: str) -> dict[str, str]:
 
 def as_mesh(folder: Path) -> dict[str, str]:
     """The environment in which any swarm counts as large. Too many daemons would be needed to make one."""
-    return patched(folder, "import p2pimg.pull.sources as s\ns.LARGE_SWARM = 0\n")
+    return patched(folder, "import p2pimg.transfer.transfers as s\ns.LARGE_SWARM = 0\n")
 
 
 @contextmanager

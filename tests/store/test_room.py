@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from p2pimg.demo.images import make_image
+from p2pimg.oci.chunks import MIN_CHUNK
 from tests.lab.client import PullError
 from tests.lab.daemon import Daemon, cluster
 from tests.lab.waiting import wait_for
@@ -64,7 +65,7 @@ def test_layers_larger_than_the_cache_pass_through(upstream, tmp_path):
                 upstream.counts.reset()
                 got = client.request("GET", f"/v2/app/blobs/{big.digest}", {"Range": f"bytes={first}-{last}"})
                 assert (got.status, got.body) == (206, data[first : last + 1])
-                assert upstream.counts.blob_bytes == (big.size if last == big.size - 1 else 10)
+                assert upstream.counts.blob_bytes == (big.size if last == big.size - 1 else MIN_CHUNK)
         upstream.faults.wrong_bytes.add(big.digest)
         with pytest.raises(PullError, match="gave 50"):
             fetch(nodes[0], big)

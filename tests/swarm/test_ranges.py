@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from p2pimg.pull import habits
-from p2pimg.transfer import traffic
+from p2pimg.transfer import throttle_probe, traffic
 from p2pimg.transfer.traffic import Inflow, Traffic
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -42,9 +41,11 @@ async def test_a_steady_rate_is_not_blamed_on_the_registry_if_the_node_is_the_li
         raise ProbedError
 
     monkeypatch.setattr(traffic, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(habits, "asyncio", SimpleNamespace(sleep=read_for, timeout=habits.asyncio.timeout))
+    monkeypatch.setattr(
+        throttle_probe, "asyncio", SimpleNamespace(sleep=read_for, timeout=throttle_probe.asyncio.timeout)
+    )
     first = Inflow(arrive, Traffic(), "upstream")
-    asking = habits.Habits().limit_of("registry.test", first, remaining, sample)
+    asking = throttle_probe.ThrottleProbe().limit_of("registry.test", first, remaining, sample)
     if probed:
         with pytest.raises(ProbedError):
             await asking

@@ -188,5 +188,5 @@ class Warmer:
     def _held(self, digest: Digest, size: int) -> int:
         if self._cache.finished(digest):
             return size
-        share = self._puller.shares.active.get(digest)
-        return min(size, share.stock.have.bit_count() * share.stock.layout.chunk_size) if share else 0
+        transfer = self._puller.transfers.snapshot(digest)
+        return transfer.held if transfer else 0

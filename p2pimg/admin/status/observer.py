@@ -131,17 +131,17 @@ class Observer:
         return list(found.values())
 
     def _look(self) -> None:
-        now, active = time.monotonic(), self._puller.shares.active
-        for digest, share in active.items():
-            stock, seen = share.stock, self._seen.get(digest)
-            if not share.repository or (seen and seen.complete and stock.complete):
+        now = time.monotonic()
+        for digest, blob in self._puller.transfers.snapshots().items():
+            seen = self._seen.get(digest)
+            if not blob.repository or (seen and seen.complete and blob.complete):
                 continue  # it is only giving the blob to others
             if not seen or seen.complete or now - seen.seen > _SAME_PULL:
                 self._seen.pop(digest, None)
-                began = min(now - max(0, time.time() - share.began), stock.progressed)
-                seen = self._seen[digest] = _Seen(str(share.repository), stock.layout.size, began)
-            seen.have, seen.first_copies, seen.complete = stock.have, stock.scarce, stock.complete
-            seen.seen = stock.progressed if stock.complete else now
+                began = min(now - max(0, time.time() - blob.began), blob.progressed)
+                seen = self._seen[digest] = _Seen(str(blob.repository), blob.size, began)
+            seen.have, seen.first_copies, seen.complete = blob.have, blob.scarce, blob.complete
+            seen.seen = blob.progressed if blob.complete else now
         while self._seen:
             digest, oldest = next(iter(self._seen.items()))
             if len(self._seen) <= _MAX_SEEN and now - oldest.seen < REMEMBERED_FOR:
@@ -161,7 +161,7 @@ class Observer:
         return pulls
 
     def _transfers(self) -> list[Transfer]:
-        now, active, transfers = time.monotonic(), self._puller.shares.active, []
+        now, active, transfers = time.monotonic(), self._puller.transfers.active, []
         for repository, blobs in self._pulls().items():
             began, last = min(s.began for s in blobs.values()), max(s.seen for s in blobs.values())
             running = any(digest in active and not seen.complete for digest, seen in blobs.items())

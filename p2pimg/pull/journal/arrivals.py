@@ -4,15 +4,17 @@ from collections.abc import Callable
 
 from p2pimg.oci.digest import Digest
 from p2pimg.pull.journal.pull import Arrival
-from p2pimg.pull.shares import Shares
+from p2pimg.transfer.transfers import Transfers
 
 __all__ = ["arrivals_of"]
 
 
-def arrivals_of(shares: Shares) -> Callable[[Digest], Arrival]:
+def arrivals_of(transfers: Transfers) -> Callable[[Digest], Arrival]:
     def look(digest: Digest) -> Arrival:
-        if not (share := shares.active.get(digest)):
+        if not (seen := transfers.snapshot(digest)):
             return Arrival()
-        return Arrival(share.stock.have.bit_count() * share.stock.layout.chunk_size, moving=True)
+        return Arrival(
+            seen.held, True, seen.received, seen.origin_wait, seen.slowest_peer, seen.slowest_seconds
+        )
 
     return look

@@ -11,9 +11,9 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from p2pimg.pull.neighbour import Aside, Neighbour
-from p2pimg.pull.neighbourhood import Neighbourhood
-from p2pimg.pull.sources import QUIET
+from p2pimg.compat.pull.neighbour import Aside, Neighbour
+from p2pimg.compat.pull.neighbourhood import Neighbourhood
+from p2pimg.compat.pull.sources import QUIET
 
 REPAIR_AFTER = 2.0  # without a byte, from a source that has the whole chunk
 REPAIR_PATIENTLY_AFTER = 6.0  # if the source is waiting for it too, or this node is busy with other chunks

@@ -9,14 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from p2pimg.compat.pull.stock import Stock, Void
 from p2pimg.oci.chunks import Chunk, indexes, seal_of
 from p2pimg.oci.errors import Corrupt, Error, Unavailable, ungrouped
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
-from p2pimg.pull.habits import Habits
-from p2pimg.pull.stock import Stock, Void
 from p2pimg.store.blob import Blob
 from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.throttle_probe import ThrottleProbe as Habits
 from p2pimg.transfer.traffic import Inflow
 from p2pimg.upstream.client import BlobStream
 from p2pimg.upstream.permits import Urgency

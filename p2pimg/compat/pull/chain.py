@@ -13,8 +13,8 @@ The chain follows the first ring, from a source round to its *tail*, whose uplin
 from collections.abc import Callable, Collection
 
 from p2pimg.cluster.ranking import Rings
-from p2pimg.pull.duties import Duties
-from p2pimg.pull.neighbour import Aside, Neighbour
+from p2pimg.compat.pull.duties import Duties
+from p2pimg.compat.pull.neighbour import Aside, Neighbour
 
 FAR_BEHIND = 12  # chunks
 VERDICT_TTL = 60.0

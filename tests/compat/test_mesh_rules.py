@@ -3,7 +3,8 @@
 from p2pimg.pull.duties import Duties, Duty
 from p2pimg.pull.grants import OVERDUE_AFTER, PER_NEIGHBOUR, TAKE_UP_WITHIN, Grants
 from p2pimg.pull.sources import BLOBS_PER_SOURCE, QUIET, WINDOW
-from tests.swarm.test_rules import ALL, chosen, following, neighbour
+
+from tests.compat.test_rules import ALL, chosen, following, neighbour
 
 
 def takers(count):

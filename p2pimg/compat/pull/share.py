@@ -8,25 +8,25 @@ from dataclasses import dataclass, field
 from blake3 import blake3
 
 from p2pimg.cluster.leases import Leave
+from p2pimg.compat.pull.chain import Pace
+from p2pimg.compat.pull.exchange import Exchange
+from p2pimg.compat.pull.neighbour import Mood, State
+from p2pimg.compat.pull.neighbourhood import TICK, Neighbourhood
+from p2pimg.compat.pull.passing import Passing
+from p2pimg.compat.pull.seeker import Seeker
+from p2pimg.compat.pull.stock import Stock, Void
+from p2pimg.compat.pull.suspects import Suspects
 from p2pimg.oci.chunks import Chunk, Layout
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, Error, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access
-from p2pimg.pull.chain import Pace
-from p2pimg.pull.exchange import Exchange
-from p2pimg.pull.habits import Habits
-from p2pimg.pull.neighbour import Mood, State
-from p2pimg.pull.neighbourhood import TICK, Neighbourhood
-from p2pimg.pull.passing import Passing
-from p2pimg.pull.seeker import Seeker
-from p2pimg.pull.stock import Stock, Void
-from p2pimg.pull.suspects import Suspects
-from p2pimg.pull.turns import Turns
 from p2pimg.store.blob import Blob
 from p2pimg.transfer.parts import Parts
 from p2pimg.transfer.tasks import Bell, Metronome, Tasks
+from p2pimg.transfer.throttle_probe import ThrottleProbe as Habits
+from p2pimg.transfer.turns import Turns
 
 log = logging.getLogger(__name__)
 

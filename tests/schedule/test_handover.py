@@ -2,7 +2,7 @@
 
 import pytest
 
-from p2pimg.pull.lease import Sample, uplink_lags
+from p2pimg.schedule.handover import Sample, uplink_lags
 
 RATE = 3_000_000
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from p2pimg.cluster.network import Network
 from p2pimg.cluster.ranking import Rings
+from p2pimg.compat.pull.chain import Chain, Pace, redirect_for
+from p2pimg.compat.pull.duties import Duty
+from p2pimg.compat.pull.grants import BACKED_UP, Grants
+from p2pimg.compat.pull.neighbour import Aside, Mood, Neighbour, State, to_bits, to_bytes
+from p2pimg.compat.pull.sources import BEHIND, LARGE_SWARM, QUIET, Invitations, Sources
+from p2pimg.compat.pull.stock import Stock, Void
+from p2pimg.compat.pull.suspects import Suspects
 from p2pimg.oci.chunks import TINY_BLOB, indexes, lowest
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
-from p2pimg.pull.chain import Chain, Pace, redirect_for
-from p2pimg.pull.duties import Duty
-from p2pimg.pull.grants import BACKED_UP, Grants
-from p2pimg.pull.neighbour import Aside, Mood, Neighbour, State, to_bits, to_bytes
-from p2pimg.pull.sources import BEHIND, LARGE_SWARM, QUIET, Invitations, Sources
-from p2pimg.pull.stock import Stock, Void
-from p2pimg.pull.suspects import Suspects
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from p2pimg.pull.habits import Habits
+from p2pimg.pull.stock import Stock
 
 from p2pimg.oci.chunks import MIN_CHUNK, Layout
 from p2pimg.pull import reader
-from p2pimg.pull.habits import Habits
-from p2pimg.pull.stock import Stock
 from p2pimg.transfer.traffic import Traffic
 
 

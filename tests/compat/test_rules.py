@@ -1,10 +1,11 @@
 """Where chunks come from, and who steps aside: the rules alone, with a clock that the test moves."""
 
-from p2pimg.cluster.ranking import Rings
-from p2pimg.oci.chunks import indexes
 from p2pimg.pull.chain import FAR_BEHIND, Chain, Pace, redirect_for
 from p2pimg.pull.neighbour import Aside, Neighbour
 from p2pimg.pull.sources import ADRIFT_AFTER, BACKLOG, FIRST_TRIAL, QUIET, Invitations, Sources
+
+from p2pimg.cluster.ranking import Rings
+from p2pimg.oci.chunks import indexes
 
 ALL = (1 << 40) - 1
 

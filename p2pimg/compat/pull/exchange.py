@@ -9,25 +9,25 @@ import logging
 import time
 from dataclasses import dataclass
 
+from p2pimg.compat.pull.direct import SILENCE, chunk_from
+from p2pimg.compat.pull.neighbour import Neighbour
+from p2pimg.compat.pull.neighbourhood import Neighbourhood
+from p2pimg.compat.pull.passing import Passing
+from p2pimg.compat.pull.remedies import REPAIR_AFTER as REPAIR_AFTER
+from p2pimg.compat.pull.remedies import REPAIR_PATIENTLY_AFTER as REPAIR_PATIENTLY_AFTER
+from p2pimg.compat.pull.remedies import Download, Remedies, Remedy
+from p2pimg.compat.pull.sources import BACKLOG, QUIET
+from p2pimg.compat.pull.stock import Stock
 from p2pimg.oci.address import Address
 from p2pimg.oci.chunks import Chunk, indexes, lowest
 from p2pimg.oci.errors import Corrupt, Error, NotFound
-from p2pimg.pull.direct import SILENCE, chunk_from
-from p2pimg.pull.neighbour import Neighbour
-from p2pimg.pull.neighbourhood import Neighbourhood
-from p2pimg.pull.passing import Passing
-from p2pimg.pull.remedies import REPAIR_AFTER as REPAIR_AFTER
-from p2pimg.pull.remedies import REPAIR_PATIENTLY_AFTER as REPAIR_PATIENTLY_AFTER
-from p2pimg.pull.remedies import Download, Remedies, Remedy
-from p2pimg.pull.sources import BACKLOG, QUIET
-from p2pimg.pull.stock import Stock
-from p2pimg.pull.turns import Turns
 from p2pimg.store.blob import Blob
 from p2pimg.store.files import NoRoom
 from p2pimg.swarm.session import Torrent
 from p2pimg.transfer.parts import Parts
 from p2pimg.transfer.tasks import Tasks
 from p2pimg.transfer.traffic import Inflow
+from p2pimg.transfer.turns import Turns
 
 log = logging.getLogger(__name__)
 

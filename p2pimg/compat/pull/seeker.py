@@ -8,38 +8,28 @@ from typing import TYPE_CHECKING
 
 from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew
 from p2pimg.cluster.takeover import rival_reader, wait_for_ranks
-from p2pimg.cluster.wire import Call
-from p2pimg.oci.digest import Digest
+from p2pimg.compat.pull.lease import Lease
+from p2pimg.compat.pull.neighbourhood import STALLED_AFTER
+from p2pimg.compat.pull.reader import Reader
+from p2pimg.compat.pull.stock import Void
 from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.reference import Repository
-from p2pimg.pull.lease import Lease
-from p2pimg.pull.neighbourhood import STALLED_AFTER
-from p2pimg.pull.origin import stand_ins
-from p2pimg.pull.reader import Reader
-from p2pimg.pull.stock import Void
+from p2pimg.transfer.lease_client import OUTAGE_PATIENCE as OUTAGE_PATIENCE
+from p2pimg.transfer.lease_client import ReadFor as ReadFor
+from p2pimg.transfer.lease_client import stand_ins
 from p2pimg.transfer.tasks import Bell
 
 if TYPE_CHECKING:
-    from p2pimg.pull.share import Share
+    from p2pimg.compat.pull.share import Share
 
 log = logging.getLogger(__name__)
 
-OUTAGE_PATIENCE = 20.0  # with part of a blob served; a client that is cut loose would meet the same outage
 _COLD_PATIENCE = 4.0
 _SHY_FOR = 2.0
 _VACANT_AFTER = 1.0  # a lease that stays free this long is one that no other node wants
 _GATEWAY_RENEWAL = 2.0
 _REJOIN = 120.0
-
-
-class ReadFor(Call[None]):
-    """I can't reach the registry: pull this public blob, so that I can get it from you."""
-
-    registry: str
-    repository: str
-    digest: Digest
-    size: int
 
 
 class Seeker:

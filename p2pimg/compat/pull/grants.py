@@ -10,9 +10,9 @@ A single follower would have to pass on every chunk, and could never afford to s
 
 from collections.abc import Collection
 
+from p2pimg.compat.pull.neighbour import Neighbour
+from p2pimg.compat.pull.sources import QUIET
 from p2pimg.oci.chunks import indexes, lowest
-from p2pimg.pull.neighbour import Neighbour
-from p2pimg.pull.sources import QUIET
 
 PER_NEIGHBOUR = 2
 BACKED_UP = 2  # chunks being placed, above which the node serves nothing else

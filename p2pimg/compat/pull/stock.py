@@ -4,16 +4,9 @@ import time
 from collections.abc import Callable, Iterable
 
 from p2pimg.oci.chunks import Chunk, Layout, seal_of
-from p2pimg.oci.errors import Corrupt, Error, Unavailable
+from p2pimg.oci.errors import Corrupt, Error
+from p2pimg.transfer.context import Void as Void
 from p2pimg.transfer.tasks import Bell
-
-
-class Void(Unavailable):
-    """The chunk list is wrong, because the registry's bytes were. Everything cut from them must go."""
-
-    def __init__(self, message: str, *, everywhere: bool) -> None:
-        super().__init__(message)
-        self.everywhere = everywhere
 
 
 class Stock:

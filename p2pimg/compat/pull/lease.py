@@ -3,15 +3,16 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from statistics import fmean
-from typing import NamedTuple
 
 from p2pimg.cluster.leases import LEASE_TTL, Placement, Renew
+from p2pimg.compat.pull.neighbourhood import Neighbourhood
+from p2pimg.compat.pull.reader import Reader
+from p2pimg.compat.pull.stock import Stock
 from p2pimg.oci.digest import Digest
-from p2pimg.pull.neighbourhood import Neighbourhood
-from p2pimg.pull.reader import Reader
-from p2pimg.pull.stock import Stock
+from p2pimg.schedule.handover import Sample as Sample
+from p2pimg.schedule.handover import uplink_lags as uplink_lags
 from p2pimg.transfer.parts import Parts
 from p2pimg.transfer.traffic import too_full_to_cut
 
@@ -20,24 +21,6 @@ _FEWEST, _MOST = 8, 32  # samples to judge by
 _EVIDENCE = 6 << 20  # bytes; on a slow link, one late chunk would otherwise look like a slow node
 _RENEW_EVERY = 4  # samples
 _MAX_EPOCH = 6  # past this, handing over is evidently not helping
-
-
-class Sample(NamedTuple):
-    time: float
-    read: int  # of this blob
-    reads: int
-    node_rate: float
-    node_sent: int
-    backlog: int  # chunks that were read here, and that no neighbour has yet
-
-
-def uplink_lags(samples: Sequence[Sample], *, shunned: bool) -> bool:
-    """Chunks must have been waiting all along: parallel ranges end theirs together, after an idle while."""
-    old, new = samples[0], samples[-1]
-    if new.backlog <= 2 or not all(sample.backlog for sample in samples):
-        return False
-    sent = (new.node_sent - old.node_sent) / (new.time - old.time)
-    return sent < fmean(sample.node_rate for sample in samples) * (0.7 if shunned else 0.5)
 
 
 class Lease:

@@ -1,9 +1,6 @@
 """What a node tells its neighbours, and what it does about late chunks. The network is a list."""
 
 import pytest
-
-from p2pimg.oci.chunks import Layout
-from p2pimg.oci.digest import Digest
 from p2pimg.pull.chain import Pace
 from p2pimg.pull.duties import Duty
 from p2pimg.pull.neighbour import Mood, State, to_bytes
@@ -12,7 +9,10 @@ from p2pimg.pull.remedies import REPAIR_PATIENTLY_AFTER, STUCK_AFTER, Download, 
 from p2pimg.pull.sources import ADRIFT_AFTER
 from p2pimg.pull.stock import Stock
 from p2pimg.pull.suspects import Suspects
-from tests.swarm.test_rules import ring
+
+from p2pimg.oci.chunks import Layout
+from p2pimg.oci.digest import Digest
+from tests.compat.test_rules import ring
 
 BLOB, SIZE = Digest.of(b"blob"), 40 << 20
 BEFORE, ME, AFTER, RESERVE = ring(4)

@@ -1,50 +1,79 @@
-"""Chunks straight from a peer, without the swarm: over HTTP or, for a tiny blob, in a call."""
+"""Chunks over HTTP, to and from peers whose release has no streams, so that a rolling update keeps one swarm.
+
+Such a peer takes a chunk whole with a GET on the peer port, or a tiny blob in a call.
+"""
 
 import asyncio
-import io
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from typing import Protocol
 
 from aiohttp import web
 
 from p2pimg.cluster.network import Network
-from p2pimg.cluster.wire import Call, Unsupported
-from p2pimg.oci.chunks import TINY_BLOB
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.chunks import TINY_BLOB, Chunk
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Error, Invalid, NotFound
-from p2pimg.pull.passing import Passing
-from p2pimg.store.blob import Blob
-from p2pimg.store.files import Extent
-from p2pimg.transfer.traffic import Traffic
+from p2pimg.oci.errors import Corrupt, Error, Invalid, NotFound
+from p2pimg.store.files import Extent, NoRoom
+from p2pimg.swarm.carrier import Receiver
+from p2pimg.transfer.traffic import Inflow, Traffic
 
-SILENCE = 5.0
 _BLOCK = 512 << 10
 _SEND_DEADLINE = 30
-_CALL_DEADLINE = 5
 
 
 class GetTinyBlob(Call[bytes]):
     digest: Digest
 
 
-@asynccontextmanager
-async def chunk_from(
-    network: Network, peer: str, blob: Blob, index: int, silence: float = SILENCE
-) -> AsyncIterator[Callable[[], Awaitable[bytes]]]:
-    """Gives a function that reads the next portion. Every pull waits for a tiny blob, the image's config."""
-    whole = None
-    if blob.size <= TINY_BLOB:
-        with suppress(Unsupported):
-            whole = io.BytesIO(await network.ask(peer, GetTinyBlob(blob.digest), _CALL_DEADLINE))
-    if whole:
+class _Passing(Protocol):
+    """A small blob that is still arriving."""
 
-        async def read() -> bytes:
-            return whole.read()
+    size: int
 
-        yield read
-    else:
-        async with network.get(peer, f"/v1/blobs/{blob.digest}/{index}", silence) as body:
-            yield body.readany
+    def portions(self, limit: int) -> AsyncIterator[bytes]: ...
+
+
+class HttpCarrier:
+    """It can't resume, so each `fetch` begins its chunk anew."""
+
+    def __init__(self, network: Network, traffic: Traffic) -> None:
+        self._network, self._traffic = network, traffic
+        self._running: dict[tuple[Receiver, int], asyncio.Task[None]] = {}
+
+    def fetch(self, receiver: Receiver, chunk: Chunk, peer: str) -> None:
+        self.release(receiver, chunk.index)
+        self._running[receiver, chunk.index] = receiver.spawn(self._get(receiver, chunk, peer))
+
+    def seed(self, receiver: Receiver, chunk: Chunk) -> None:
+        receiver.offered(chunk.index)
+
+    def release(self, receiver: Receiver, index: int) -> None:
+        if task := self._running.pop((receiver, index), None):
+            task.cancel()
+
+    async def _get(self, receiver: Receiver, chunk: Chunk, peer: str) -> None:
+        store, index = receiver.store, chunk.index
+        partial = store.new(index, chunk)
+        try:
+            async with self._network.get(peer, f"/v1/blobs/{store.digest}/{index}") as body:
+                inflow = Inflow(body.readany, self._traffic, "peer")
+
+                async def read(limit: int) -> bytes:
+                    part = await inflow.read(limit)
+                    receiver.progressed(index)
+                    return part
+
+                await store.fill(partial, read)
+            await store.keep(partial)
+        except NoRoom as error:
+            receiver.disk_failed(index, str(error))
+        except Corrupt:
+            receiver.corrupt(index, blame=True)
+        except Error:
+            receiver.broken(index)
+        else:
+            receiver.arrived(index)
 
 
 class ChunkServer:
@@ -53,7 +82,7 @@ class ChunkServer:
         network: Network,
         traffic: Traffic,
         open_chunk: Callable[[Digest, int], Awaitable[Extent]],
-        passing: Callable[[Digest], Passing | None],
+        passing: Callable[[Digest], _Passing | None] = lambda digest: None,
     ) -> None:
         """`open_chunk` verifies it, or raises NotFound."""
         self._traffic, self._open, self._passing = traffic, open_chunk, passing

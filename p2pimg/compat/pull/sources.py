@@ -20,8 +20,8 @@ exactly, with one connection per chunk and no piece sent twice. The other neighb
 import random
 from collections.abc import Callable, Collection, Iterator
 
+from p2pimg.compat.pull.neighbour import Aside, Neighbour
 from p2pimg.oci.chunks import indexes, lowest
-from p2pimg.pull.neighbour import Aside, Neighbour
 
 BLOBS_PER_SOURCE = 2  # in a large swarm. More would only make each chunk slower
 WINDOW = 24  # a node fetches only among the lowest chunks that it lacks

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from p2pimg.oci.errors import Error
-from p2pimg.pull.turns import Turns
 from p2pimg.transfer.traffic import Inflow, too_full_to_cut
+from p2pimg.transfer.turns import Turns
 
 _MEASURE = 0.5
 _MOSTLY = 0.9
@@ -51,7 +51,7 @@ class _Gauge:
         return self.rate
 
 
-class Habits:
+class ThrottleProbe:
     def __init__(self) -> None:
         self._limited: dict[str, tuple[bool, float, float]] = {}  # the verdict, until when, and for how long
         self._trying = False

@@ -1,0 +1,114 @@
+"""What the parts of one transfer have in common, and the ways in which a transfer can end early."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from p2pimg.oci.chunks import Layout
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Error, Unavailable
+from p2pimg.schedule.node import NodeState, Recent
+from p2pimg.schedule.scheduler import Scheduler
+from p2pimg.store.chunk_store import ChunkStore
+from p2pimg.transfer.origins import Origins
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.tasks import Bell, Tasks
+from p2pimg.transfer.throttle_probe import ThrottleProbe
+
+log = logging.getLogger(__name__)
+
+
+class Abandoned(Unavailable):
+    """The transfer has ended. A client whose own origins are not the cause may start another."""
+
+
+class Void(Unavailable):
+    """The chunk list is wrong, because an origin's bytes were. Everything cut from them must go."""
+
+    def __init__(self, message: str, *, everywhere: bool, is_own: bool = False) -> None:
+        """`everywhere`: other nodes have the same list. `is_own`: the origin is the hearer's."""
+        super().__init__(message)
+        self.everywhere, self.is_own = everywhere, is_own
+
+
+@dataclass
+class Common:
+    """What all of a node's transfers share."""
+
+    parts: Parts
+    node: NodeState
+    probe: ThrottleProbe = field(default_factory=ThrottleProbe)
+    unreachable: Recent = field(
+        default_factory=Recent
+    )  # registries that this node has lately failed to reach
+    leaving: bool = False  # the daemon is stopping
+
+
+class Context:
+    def __init__(self, common: Common, digest: Digest, size: int, step: Callable[[], None]) -> None:
+        """`step` carries out the scheduler's decisions."""
+        self.common, self.parts = common, common.parts
+        self.digest, self.layout = digest, Layout.of(size)
+        self.scheduler = Scheduler(time.monotonic(), common.node, digest, self.layout)
+        self.chunks = self.scheduler.chunks
+        self.store = ChunkStore(digest, self.layout)
+        self.origins = Origins()
+        self.tasks = Tasks()
+        self.bell = Bell()  # rings after every step
+        self.ended = asyncio.Event()
+        self.failure: Error | None = None
+        self.received = Counter({"upstream": 0, "swarm": 0, "peer": 0})  # bytes of whole chunks
+        self.origin_wait = 0.0  # seconds spent waiting for the budget, and for the origin's first answer
+        self._step, self._due = step, False
+
+    def changed(self) -> None:
+        """Call it after each event. All events of one turn of the loop lead to one step."""
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._run_step)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Work that ends with the transfer, and whose failure ends the transfer."""
+        task = self.tasks.spawn(work)
+        task.add_done_callback(self._on_done)
+        return task
+
+    def fail(self, error: Error) -> None:
+        if not self.ended.is_set():
+            self.failure = error
+            self.ended.set()
+            self.bell.ring()
+
+    def wrong_bytes(self) -> Void:
+        """Blames the origin that was read last, and gives the error that ends the transfer."""
+        everywhere = not self.chunks.seal
+        self.parts.traffic.corrupt["upstream"] += 1
+        if origin := self.origins.last_read:
+            own = Void(
+                f"{origin} sent bytes that do not match {self.digest}", everywhere=everywhere, is_own=True
+            )
+            self.origins.failed(origin, own, for_good=True)
+        return Void(f"the registry's bytes do not match {self.digest}", everywhere=everywhere)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error if isinstance(error, Error) else self._bug(error))
+
+    def _run_step(self) -> None:
+        self._due = False
+        try:
+            if not self.ended.is_set():
+                self._step()
+        except Exception as error:
+            log.exception("a transfer's step failed", extra={"digest": self.digest})
+            self.fail(self._bug(error))
+        self.bell.ring()
+
+    def _bug(self, error: BaseException) -> Error:
+        return Unavailable(
+            f"an internal error ({type(error).__name__}) ended {self.digest}; see the daemon's log"
+        )

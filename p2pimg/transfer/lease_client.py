@@ -1,0 +1,266 @@
+"""One transfer's dealings with its coordinator: it asks for neighbours, and reads while it has the lease.
+
+The scheduler says when to ask. Before it reads, a node asks the next ranks too, since the coordinator may be
+new. A reader stops when its renewal is refused, or when another node would do better. A node that can't reach
+the origin lets the others go first, and gives up only once no other node wants the lease either.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew
+from p2pimg.cluster.takeover import rival_reader, wait_for_ranks
+from p2pimg.cluster.wire import Call
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, Unavailable
+from p2pimg.schedule.actions import AskCoordinator
+from p2pimg.schedule.handover import HandoverPolicy, Sample
+from p2pimg.schedule.tunables import IDLE_AFTER, TICK
+from p2pimg.store.files import NoRoom
+from p2pimg.transfer.context import Abandoned, Context, Void
+from p2pimg.transfer.digest_check import DigestCheck
+from p2pimg.transfer.origin import BlobOrigin, WrongSize
+from p2pimg.transfer.origins import RegistryOrigin
+from p2pimg.transfer.parts import Parts
+from p2pimg.transfer.reader import OriginReader
+
+log = logging.getLogger(__name__)
+
+OUTAGE_PATIENCE = 20.0  # with part of a blob served; a client that is cut loose would meet the same outage
+_COLD_PATIENCE = 4.0  # with nothing served, while another node may still get through
+_OUTAGE_MEMORY = 30.0  # for which a node that could not reach a registry lets others go first
+_SHY_FOR = 2.0  # a node that has just given the lease up does not want it back
+_VACANT_AFTER = 1.0  # a lease that stays free this long is one that no other node wants
+_STAND_INS = 2
+_REFUSALS = Denied, NotFound, Forbidden, Invalid, WrongSize
+
+
+class ReadFor(Call[None]):
+    """I can't reach the registry: pull this public blob, so that I can get it from you."""
+
+    registry: str
+    repository: str
+    digest: Digest
+    size: int
+
+
+def stand_ins(parts: Parts, route: str) -> list[str]:
+    """The nodes to ask for help with a registry that this one can't reach."""
+    ranks = parts.coordinators.top(route, _STAND_INS + 1)
+    return [member for member in ranks if member not in parts.network.own][:_STAND_INS]
+
+
+class LeaseClient:
+    def __init__(
+        self, context: Context, check: DigestCheck, on_no_room: Callable[[NoRoom], None], *, private: bool
+    ) -> None:
+        """A `private` transfer has nothing to do with other nodes, and reads without a lease."""
+        self.reading = False
+        self._context, self._check, self._on_no_room, self._private = context, check, on_no_room, private
+        self._parts, self._digest, self._scheduler = context.parts, context.digest, context.scheduler
+        self._coordinators, self._zone = context.parts.coordinators, context.common.node.zone
+        self._joined = self._delegated = False
+        self._shy_until = 0.0
+        self._blocked_since: float | None = None  # since when this node's attempts to read have failed
+        self._free_since: float | None = None  # since when nobody has been reading or holding the blob
+
+    async def consult(self, question: AskCoordinator) -> None:
+        """Asks the coordinator, and reads if it may. The scheduler asks again only after this has ended."""
+        context, placement = self._context, Placement()
+        try:
+            if not self._private:
+                placement = await self._join(question)
+            # A reader that believes in another size is of no use, and must not keep this transfer out.
+            apart = self._private or placement.reader in self._scheduler.other_size
+            if apart or (placement.lease and await self._is_only_reader(placement)):
+                await self._read(placement)
+            else:
+                self._stand_by(placement)
+        except _CoordinatorSilent as error:
+            log.warning(
+                "the coordinator gives no answer", extra={"digest": self._digest, "error": str(error)}
+            )
+        self._scheduler.consulted(time.monotonic(), gateway=placement.gateway)
+        context.origins.none_answers()
+        context.changed()
+
+    async def _join(self, question: AskCoordinator) -> Placement:
+        # What this node announced before it knew its address must not pass for another's copy.
+        avoid = [*question.avoid, *self._parts.network.own]
+        call = Join(self._digest, self._zone, self._is_willing(time.monotonic()), question.stalled, avoid)
+        try:
+            placement = await self._coordinators.ask(self._digest, call, 20)
+        except Unavailable as error:
+            raise _CoordinatorSilent(str(error)) from None
+        now = time.monotonic()
+        self._scheduler.met(now, placement.neighbours, placement.sources, placement.pullers)
+        self._context.changed()
+        free = not placement.lease and not placement.reader and not placement.stocked
+        self._free_since = (self._free_since or now) if free else None
+        if question.stalled and placement.reader:
+            self._parts.network.watch(placement.reader)
+        # The next ranks need only a few pullers, to tell a new owner of them.
+        if not self._joined and not placement.lease and placement.pullers <= 8:
+            self._coordinators.tell(
+                self._digest, Announce(self._zone, pulling=[self._digest]), skip_owner=True
+            )
+        self._joined = True
+        return placement
+
+    def _is_willing(self, now: float) -> bool:
+        context = self._context
+        if now < self._shy_until or not context.origins.usable():
+            return False
+        stopping = context.common.leaving and self._scheduler.neighbours.pulling()
+        return self._is_vacant(now) or not (stopping or self._is_cut_off(now))
+
+    def _is_cut_off(self, now: float) -> bool:
+        origins, unreachable = self._context.origins.usable(), self._context.common.unreachable
+        return bool(self._parts.swarm and origins) and all(unreachable.has(now, o.registry) for o in origins)
+
+    def _is_vacant(self, now: float) -> bool:
+        return self._free_since is not None and now - self._free_since >= _VACANT_AFTER
+
+    def _stand_by(self, placement: Placement) -> None:
+        now = time.monotonic()
+        if not placement.lease and not placement.stocked:
+            self._scheduler.nobody_holds_it()
+        if self._free_since and self._is_cut_off(now):
+            self._delegate(self._context.origins.usable()[0])
+        if self._is_vacant(now):
+            self._give_up_if_hopeless()
+
+    async def _is_only_reader(self, placement: Placement) -> bool:
+        """The owner may be new, or see other members. So ask the next ranks before going to the origin."""
+        scheduler, coordinators, digest = self._scheduler, self._coordinators, self._digest
+        now = time.monotonic()
+        flowing = scheduler.neighbours and now - scheduler.progressed_at < 2 * IDLE_AFTER
+        if flowing and coordinators.alone:  # a lease from itself says nothing of other readers
+            return False
+        unwanted = {*scheduler.neighbours.avoided(now), *self._parts.network.own, ""}
+        # The claim goes first, so that of two nodes with a lease each, at least one sees the other.
+        coordinators.tell(digest, Renew(digest, placement.lease, self._zone, tentative=True), skip_owner=True)
+        answers = await coordinators.survey(digest, Locate(digest), timeout=wait_for_ranks(placement))
+        sightings = [sighting for _, sighting in answers]
+        rival = rival_reader(placement, sightings, unwanted)
+        sources = [node for s in sightings for node in (*s.holders, rival) if node not in unwanted]
+        pullers = [node for s in sightings for node in s.pullers if node not in unwanted]
+        scheduler.met(time.monotonic(), pullers, list(dict.fromkeys(sources))[:2])
+        self._context.changed()
+        if sources:
+            coordinators.tell(digest, Leave(digest, still_pulling=True, reader=rival))
+            return False
+        # A successor reads only what its neighbours lack, so it must hear from them first.
+        deadline = time.monotonic() + (TICK if placement.lease > 1 or pullers else 0)
+        while (left := deadline - time.monotonic()) > 0 and not all(
+            n.heard for n in scheduler.neighbours.values()
+        ):
+            await self._context.bell.wait(left)
+        return True
+
+    async def _read(self, placement: Placement) -> None:
+        context, scheduler = self._context, self._scheduler
+        handover = HandoverPolicy(scheduler, placement.lease, placement.rate)
+        self._parts.traffic.events["lease"] += bool(placement.lease)
+        scheduler.nobody_holds_it()
+        self._check.start()
+        self.reading, tried = True, set[BlobOrigin]()
+        try:
+            while origin := next((each for each in context.origins.usable() if each not in tried), None):
+                tried.add(origin)
+                if await self._read_from(origin, placement.lease, handover):
+                    break
+        finally:
+            self.reading = False
+        now = time.monotonic()
+        if placement.lease and (context.chunks.missing or context.store.in_memory):
+            self._coordinators.tell(self._digest, Leave(self._digest, True, handover.best_rate))
+        if context.chunks.missing:
+            self._shy_until = now + _SHY_FOR
+            scheduler.gave_up_lease(now)
+            self._give_up_if_hopeless()
+
+    async def _read_from(self, origin: BlobOrigin, epoch: int, handover: HandoverPolicy) -> bool:
+        """False if the origin has failed, and another may be tried."""
+        context = self._context
+        log.info("reading from the registry", extra={"digest": self._digest, "repository": str(origin)})
+        reader = OriginReader(context, origin, self._on_no_room)
+        work = [context.tasks.spawn(reader.run())]
+        keeping = context.tasks.spawn(self._keep(reader, epoch, handover)) if epoch else None
+        try:
+            await asyncio.wait([*work, *filter(None, [keeping])], return_when=asyncio.FIRST_COMPLETED)
+            if work[0].done():
+                work[0].result()
+            elif keeping:
+                self._parts.traffic.events["handover"] += 1
+                log.info("giving up the lease", extra={"digest": self._digest, "reason": keeping.result()})
+        except Void:
+            raise
+        except (*_REFUSALS, Unavailable) as error:
+            self._blocked(origin, error)
+            return False
+        finally:
+            for task in filter(None, (*work, keeping)):
+                task.cancel()
+        self._blocked_since = None
+        return True
+
+    async def _keep(self, reader: OriginReader, epoch: int, handover: HandoverPolicy) -> str:
+        """Renews the lease. Returns, with the reason, when the reader should stop."""
+        context, traffic, renewal = self._context, self._parts.traffic, Renew(self._digest, epoch, self._zone)
+        last_resort = context.common.leaving  # the others are stopping too, so a handover would find nobody
+        asking: asyncio.Task[bool] | None = None
+        while True:
+            # An answer can be long in coming down a full link, and the lease must not lapse meanwhile.
+            self._coordinators.tell(self._digest, renewal, skip_owner=not asking)
+            owner = self._coordinators.top(self._digest, 1)[0]
+            asking = asking or self._parts.tasks.spawn(self._parts.network.ask(owner, renewal))
+            for _ in range(2):
+                await asyncio.sleep(TICK)
+                if asking and asking.done():
+                    if not asking.exception() and not asking.result():
+                        return "another node has the lease"
+                    asking = None
+                if context.common.leaving and not last_resort and self._scheduler.neighbours.pulling():
+                    return "this node is stopping"
+                if not reader.inflows or self._parts.network.lag() > TICK or context.store.in_memory:
+                    handover.pause()
+                sent, backlog = traffic.sent["swarm"] + traffic.sent["peer"], self._scheduler.backlog()
+                sample = Sample(time.monotonic(), reader.total, reader.reads, traffic.rate, sent, backlog)
+                if reason := handover.judge(sample):
+                    return reason
+
+    def _blocked(self, origin: BlobOrigin, error: Error) -> None:
+        log.warning("can't read from the registry", extra={"digest": self._digest, "error": str(error)})
+        now, refused = time.monotonic(), isinstance(error, _REFUSALS)
+        self._context.origins.failed(origin, error, for_good=refused)
+        self._context.changed()
+        if self._blocked_since is None or self._scheduler.progressed_at > self._blocked_since:
+            self._blocked_since = now
+        if not refused:
+            self._context.common.unreachable.note(origin.registry, now + _OUTAGE_MEMORY)
+            self._delegate(origin)
+
+    def _delegate(self, origin: BlobOrigin) -> None:
+        if isinstance(origin, RegistryOrigin) and not (self._delegated or self._private):
+            call = ReadFor(origin.registry, origin.repository.name, self._digest, origin.size)
+            for member in stand_ins(self._parts, self._digest):
+                self._parts.network.tell(member, call)
+                self._delegated = True
+
+    def _give_up_if_hopeless(self) -> None:
+        context = self._context
+        if self._blocked_since is None:
+            return
+        if context.origins.usable() and context.chunks.have:
+            patience = OUTAGE_PATIENCE
+        else:
+            patience = _COLD_PATIENCE if self._delegated or self._scheduler.neighbours else 0
+        if time.monotonic() - max(self._blocked_since, self._scheduler.progressed_at) >= patience:
+            raise Abandoned(f"no node can read {self._digest} from its registry")
+
+
+class _CoordinatorSilent(Exception):
+    pass
