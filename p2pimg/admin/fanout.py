@@ -9,13 +9,14 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import msgspec
 
+from p2pimg.admin.away.absences import Absence, Absences
 from p2pimg.cluster import roster, wire
 from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.roster import Node
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
+SILENT = "it does not answer"
+WILL_CATCH_UP = "it does not answer, and will catch up when it returns"
 DEGREE = 8
 _DETOURS = 20.0  # seconds allowed for finding that nodes are dead
 _WAY_BACK = 1.0  # per level
@@ -75,6 +78,7 @@ class Fanout:
             AwaitRoster, lambda call, caller: asyncio.sleep(self._filled - time.monotonic())
         )
         self._filled = time.monotonic() + _ROSTER_FILLS * coordinators.configured
+        self.absences = Absences(coordinators, self._roster_of)
 
     @property
     def cut_off(self) -> bool:
@@ -104,10 +108,17 @@ class Fanout:
             found |= {node.address: node for node in nodes}
         return {a: node for a, node in found.items() if a not in network.own} | {network.address: self.me()}
 
-    async def roll_call(self, patience: float = 0) -> tuple[list[Node], list[Node]]:
+    async def away(self, listed: Container[str]) -> list[Absence]:
+        """The nodes that have dropped off the roster in the last hour, and are not `listed` again."""
+        return [absence for absence in await self.absences.known() if absence.node.address not in listed]
+
+    async def roll_call(
+        self, patience: float = 0, *, with_away: bool = False
+    ) -> tuple[list[Node], list[Node]]:
         """The nodes that answer now, and those that were alive a moment ago but don't.
 
         The latter are tried again for `patience` seconds: they may be busy, or have just restarted.
+        `with_away` adds to them those that have been away for up to an hour, without calling these.
         """
         listed, deadline = await self.listed(), time.monotonic() + patience
         answers = (await self.gather(Identify(), list(listed), timeout=5)).answers
@@ -115,6 +126,8 @@ class Fanout:
             live = {node.address: node for node in answers.values()}  # a dual-stack node is listed twice
             gone = {at: node for at, node in listed.items() if node and at not in answers and at not in live}
             if not gone or time.monotonic() >= deadline:
+                if with_away:
+                    gone |= {one.node.address: one.node for one in await self.away({*live, *answers, *gone})}
                 return sorted(live.values(), key=lambda node: (node.name, node.address)), [*gone.values()]
             await asyncio.sleep(0.5)
             answers |= (await self.gather(Identify(), list(gone), timeout=5)).answers

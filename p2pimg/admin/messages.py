@@ -37,7 +37,7 @@ class Heating(msgspec.Struct):
     images: list[Heated]
     node_count: int
     nodes: list[str] = []  # only in the last message
-    unreachable: list[Trouble] = []  # alive a moment before, and silent from the start
+    unreachable: list[Trouble] = []  # silent from the start
     seconds: float = 0
 
 
@@ -52,6 +52,7 @@ class Preheat(Call[Heating]):
     timeout: float = 7200
     include: list[str] = []  # patterns for a model's files
     exclude: list[str] = []
+    pin_for: float = 0  # seconds after which `pin` ends by itself; 0: never
 
 
 class CachedImage(msgspec.Struct):
@@ -62,6 +63,27 @@ class CachedImage(msgspec.Struct):
     pins: list[str] = []  # why it is pinned: pin, keep-warm or import
     nodes: int = 1  # that hold all of it
     partial_nodes: int = 0
+    unshared: int = 0  # bytes of cache that no other image lists, summed over the nodes
+    last_used: float = 0  # Unix time; 0 if unknown
+    pinned_until: float = 0  # Unix time; 0 if it is not pinned, or some pin has no end
+
+    def add_pins(self, reasons: list[str], until: float) -> None:
+        if reasons:
+            is_endless = not until or (bool(self.pins) and not self.pinned_until)
+            self.pinned_until = 0 if is_endless else max(until, self.pinned_until)
+            self.pins = sorted({*self.pins, *reasons})
+
+
+class CacheGroup(msgspec.Struct):
+    """Bytes of cache, summed over the nodes. A layer that several of its images list counts once on each."""
+
+    name: str
+    images: int = 0
+    held: int = 0
+    unshared: int = 0  # that no image outside the group lists
+    pinned: int = 0
+    last_used: float = 0
+    nodes: int = 1
 
 
 class Holdings(msgspec.Struct):
@@ -71,11 +93,13 @@ class Holdings(msgspec.Struct):
     limit: int
     failed: list[Trouble] = []
     unreachable: list[Trouble] = []
+    groups: list[CacheGroup] = []  # only with `group_by`
 
 
 class ListCache(Call[Holdings]):
-    images: list[str] = []  # only these
+    images: list[str] = []  # only these names or patterns
     cluster: bool = False
+    group_by: str = ""
 
 
 class Change(msgspec.Struct):

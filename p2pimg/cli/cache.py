@@ -1,14 +1,17 @@
 """`p2pimg cache`: lists, removes and unpins cached images."""
 
+import time
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from p2pimg.admin.messages import Changes, Holdings, ListCache, Remove, Unpin
+from p2pimg.admin.cache.usage import GROUPINGS, check_grouping
+from p2pimg.admin.messages import CachedImage, Changes, Holdings, ListCache, Remove, Unpin
+from p2pimg.admin.patterns import Patterns, is_pattern
 from p2pimg.cli import output
 from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
-from p2pimg.oci.reference import Reference
+from p2pimg.oci.model import parse_name
 
 app = output.new_app(
     """List, remove and unpin cached images, on one node or on all.
@@ -22,7 +25,7 @@ app = output.new_app(
 )
 
 Images = Annotated[list[str], Argument(metavar="IMAGE...", show_default=False)]
-Cluster = Annotated[bool, Option("--cluster", help="On every live node, not only on this one.")]
+Cluster = Annotated[bool, Option("--cluster", help="On every node, not only on this one.")]
 
 
 @app.command()
@@ -32,20 +35,31 @@ def ls(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
+    group_by: Annotated[
+        str | None, Option(metavar="|".join(GROUPINGS), help="Add images up, the largest group first.")
+    ] = None,
 ) -> None:
     """List the images that are held, whole or in part.
+
+    IMAGE is a name, the start of a digest, or a pattern with * and ?. UNSHARED is the room in the cache that
+    no other image needs, and that removing this one would free. With --cluster it is summed over the nodes.
 
     \b
     Examples:
       p2pimg cache ls
       p2pimg cache ls --cluster --json nginx:1.27
+      p2pimg cache ls --cluster --group-by repository 'ghcr.io/org/*'
     """
-    call = ListCache(_names(images or []), cluster)
+    Patterns(images or [])
+    if group_by is not None:
+        check_grouping(group_by := group_by.strip().lower())
+    names = [image if is_pattern(image) else str(parse_name(image)) for image in images or []]
+    call = ListCache(names, cluster, group_by or "")
     holdings = Connection(daemon, key_file).ask(call, timeout=120)
     if as_json:
         output.print_json(holdings)
     else:
-        _print_holdings(holdings, cluster)
+        _print_holdings(holdings, cluster, call.group_by)
     if holdings.failed:
         raise typer.Exit(output.FAILED)
 
@@ -102,7 +116,7 @@ def unpin(
 
 
 def _names(images: list[str]) -> list[str]:
-    return [str(Reference.parse(image)) for image in images]
+    return [str(parse_name(image)) for image in images]
 
 
 def _conclude(changes: Changes, lack: str, cluster: bool, as_json: bool) -> None:
@@ -118,13 +132,52 @@ def _conclude(changes: Changes, lack: str, cluster: bool, as_json: bool) -> None
         raise typer.Exit(output.FAILED)
 
 
-def _print_holdings(holdings: Holdings, cluster: bool) -> None:
-    rows = []
-    for image in holdings.images:
-        nodes = f"{image.nodes:,}" + (f" (+{image.partial_nodes:,} in part)" if image.partial_nodes else "")
-        held = nodes if cluster else f"{100 * image.held // image.size if image.size else 100}%"
-        rows.append((image.image, image.digest[:19], output.size(image.size), held, ", ".join(image.pins)))
-    output.print_table(("IMAGE", "DIGEST", "SIZE", "NODES" if cluster else "HELD", "PINNED BY"), rows)
+def _ago(when: float) -> str:
+    return f"{output.duration(time.time() - when)} ago" if when else "-"
+
+
+def _image_row(image: CachedImage, cluster: bool) -> tuple[str, ...]:
+    nodes = f"{image.nodes:,}" + (f" (+{image.partial_nodes:,} in part)" if image.partial_nodes else "")
+    held = nodes if cluster else output.percent(image.held, image.size) if image.size else "100%"
+    left = f" ({output.duration(image.pinned_until - time.time())} left)" if image.pinned_until else ""
+    size, unshared = output.size(image.size), output.size(image.unshared)
+    return (
+        image.image,
+        image.digest[:19],
+        size,
+        held,
+        unshared,
+        _ago(image.last_used),
+        ", ".join(image.pins) + left,
+    )
+
+
+def _print_holdings(holdings: Holdings, cluster: bool, group_by: str) -> None:
+    if group_by:
+        output.print_table(
+            (group_by.upper(), "IMAGES", "NODES", "IN CACHE", "UNSHARED", "PINNED", "LAST USED"),
+            (
+                (
+                    g.name,
+                    g.images,
+                    g.nodes,
+                    *map(output.size, (g.held, g.unshared, g.pinned)),
+                    _ago(g.last_used),
+                )
+                for g in holdings.groups
+            ),
+        )
+    else:
+        header = (
+            "IMAGE",
+            "DIGEST",
+            "SIZE",
+            "NODES" if cluster else "HELD",
+            "UNSHARED",
+            "LAST USED",
+            "PINNED BY",
+        )
+        output.print_table(header, (_image_row(image, cluster) for image in holdings.images))
     where = output.counted(holdings.nodes, "node") if cluster else "this node"
     output.say(f"{output.size(holdings.used)} of {output.size(holdings.limit)} used on {where}")
     output.name_troubles("skipped", holdings.unreachable)

@@ -18,6 +18,7 @@ COMMANDS = {
     "token": ("token", "Make a view-only token, for wait and the status page"),
     "cache": ("cache", "List, remove and unpin cached images"),
     "purge": ("purge", "Forget a tag on every node"),
+    "evict": ("evict", "Delete a bad image everywhere, and refuse it from now on"),
     "import": ("import_", "Seed an image from Docker Engine, an archive or an OCI layout"),
     "runtime": ("runtime", "Point containerd, CRI-O, podman or Docker Engine at the mirror, or undo that"),
 }

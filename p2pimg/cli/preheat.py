@@ -52,6 +52,9 @@ def preheat(
     exclude: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Not these files of a model. Repeatable.")
     ] = None,
+    pin_for: Annotated[
+        str | None, Option(metavar="DURATION", help="Pin it for this long, such as 12h or 7d.")
+    ] = None,
 ) -> None:
     """Put images on every live node, or on some, from one upstream copy. Returns when they hold them.
 
@@ -67,6 +70,9 @@ def preheat(
     """
     references = [parse_name(image) for image in images]
     selection, seconds = parse_selection(label, node, count, share), parse_timeout(timeout)
+    pin_seconds = 0 if pin_for is None else _parsed("--pin-for", parse_seconds, pin_for)
+    if pin_for is not None and not pin_seconds:
+        raise Invalid("--pin-for: it must be above 0")
     connection = Connection(daemon, key_file)
     logins = asyncio.run(_logins(_find_config(docker_config), references, given=bool(docker_config)))
     token = os.environ.get("HF_TOKEN", "").strip()
@@ -75,6 +81,7 @@ def preheat(
     if logins and not connection.is_private:
         output.warn(f"a registry login goes to {connection.url} unencrypted; over loopback it would not")
     call = Preheat([str(reference) for reference in references], selection, logins, pin, unpack, seconds)
+    call.pin, call.pin_for = pin or bool(pin_seconds), pin_seconds
     call.include, call.exclude = include or [], exclude or []
     with output.Progress(quiet=as_json) as progress:
         for heating in connection.follow(call):
@@ -166,7 +173,8 @@ def _report(heating: Heating, verb: str) -> None:
         if image.error:
             output.warn(f"{image.image}: {image.error}")
             continue
-        nodes = output.counted(heating.node_count, "node")
+        away = sum(bool(trouble.name) for trouble in heating.unreachable)
+        nodes = output.counted(heating.node_count + away, "node")
         output.say(f"{image.image} ({image.digest[:19]}) is {verb} on {image.ready:,} of {nodes}")
         output.name_troubles("failed on", image.failed)
     output.say(f"Took {heating.seconds:.1f} s.")

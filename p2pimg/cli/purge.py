@@ -8,7 +8,7 @@ from typer import Argument
 from p2pimg.admin.messages import Purge
 from p2pimg.cli import output
 from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
-from p2pimg.oci.reference import Reference
+from p2pimg.oci.model import parse_name
 
 app = output.new_app()
 
@@ -28,7 +28,7 @@ def purge(
     Examples:
       p2pimg purge ghcr.io/org/app:latest
     """
-    call = Purge([str(Reference.parse(image)) for image in images])
+    call = Purge([str(parse_name(image)) for image in images])
     changes = Connection(daemon, key_file).ask(call, timeout=120)
     if as_json:
         output.print_json(changes)

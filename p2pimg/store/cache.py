@@ -48,6 +48,7 @@ class Cache:
         self.on_damage: Callable[[], None] = lambda: None
         self._limits, self._disk_size = (limit, floor), 0
         self._pins = self.records.table("pins")
+        self._pin_ends = self.records.table("pin ends")
         self._pinned: set[str] | None = None
         self._evictor = Evictor(self)
         self._evicting = self._evictor.turn
@@ -203,14 +204,22 @@ class Cache:
                 self.ledger.file_by_age(blob)
                 await asyncio.to_thread(inventory.touch, blob.folder, blob.used)
 
-    def pin(self, name: str, digests: Iterable[Digest]) -> None:
-        """Keep these blobs from eviction until `name` is unpinned or pinned to others."""
+    def pin(self, name: str, digests: Iterable[Digest], *, until: float = 0) -> None:
+        """Keep these blobs from eviction until `name` is unpinned or pinned to others, or a Unix time."""
         self._pins.put(name, " ".join(digests).encode())
+        self._pin_ends.delete(name)
+        if until:
+            self._pin_ends.put(name, str(until).encode())
         self._pinned = None
 
     def unpin(self, name: str) -> None:
         self._pins.delete(name)
+        self._pin_ends.delete(name)
         self._pinned = None
+
+    def pinned_until(self, name: str) -> float:
+        """0 if the pin has no end."""
+        return float(self._pin_ends.get(name) or 0)
 
     def pins(self) -> dict[str, list[str]]:
         return {name: value.decode(errors="replace").split() for name, value in self._pins.items()}
@@ -226,6 +235,8 @@ class Cache:
     async def run(self) -> None:
         """Others fill the disk too, so the floor is watched even when nothing is pulled."""
         while True:
+            for name in [name for name, end in self._pin_ends.items() if float(end) <= time.time()]:
+                self.unpin(name)
             for blob in list(self.ledger.partial):
                 if blob.empty and self.is_idle(blob):
                     await self.remove(blob)

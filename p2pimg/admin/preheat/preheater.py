@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 import msgspec
 from blake3 import blake3
 
-from p2pimg.admin.fanout import Fanout, Gathered
+from p2pimg.admin.fanout import SILENT, WILL_CATCH_UP, Fanout, Gathered
 from p2pimg.admin.messages import Heated, Heating, Preheat, Selection, Trouble
+from p2pimg.admin.preheat.catch_up import CatchUp
 from p2pimg.admin.preheat.plans import check_unpackable, each, parse_images
 from p2pimg.admin.preheat.warmer import CheckUnpack, HowWarm, Warm, Warmer, Warmth
 from p2pimg.cluster.roster import Node
@@ -123,18 +124,21 @@ class _Run:
 
 
 class Preheater:
-    def __init__(self, puller: Puller, fanout: Fanout, warmer: Warmer) -> None:
-        self._puller, self._fanout, self._warmer = puller, fanout, warmer
+    def __init__(
+        self, puller: Puller, fanout: Fanout, warmer: Warmer, catch_up: CatchUp | None = None
+    ) -> None:
+        self._puller, self._fanout, self._warmer, self._catch_up = puller, fanout, warmer, catch_up
 
     async def preheat(self, call: Preheat) -> AsyncGenerator[Heating]:
         began, runs = time.monotonic(), [_Run(image) for image in _targets(call)]
         if not runs or not call.timeout > 0:
             raise Invalid("a preheat needs an image, and a timeout above 0")
-        live, gone = await self._fanout.roll_call(_ABSENT_AFTER)
+        live, gone = await self._fanout.roll_call(_ABSENT_AFTER, with_away=True)
         nodes = choose(live, call.selection, str(runs[0].image.repository))
-        absent = [
-            Trouble(n.name, n.address, "it does not answer") for n in gone if matches(n, call.selection)
-        ]
+        gone = [node for node in gone if matches(node, call.selection)]
+        # With a count or a share, other nodes have taken the place of those that are away.
+        catch_up = None if call.selection.count or call.selection.share else self._catch_up
+        absent = [Trouble(n.name, n.address, WILL_CATCH_UP if catch_up else SILENT) for n in gone]
         absent += [Trouble("", "every other node", "no coordinator answers")] * self._fanout.cut_off
 
         def heating(names: list[str]) -> Heating:
@@ -169,6 +173,12 @@ class Preheater:
             run.finished, run.error = True, "" if run.groups else late
             for group in run.groups:
                 group.give_up(late, "unknown", "pulling", "unpacking")
+        for run in (run for run in runs if run.groups):
+            fell_silent = [group.nodes[at] for group in run.groups for at in group.silent_since]
+            if catch_up and (missing := [node.name for node in (*gone, *fell_silent)]):
+                warms = {node.platform: group.call for group in run.groups for node in group.nodes.values()}
+                age, addresses = time.monotonic() - began, [node.address for node in live]
+                await catch_up.order(call, str(run.image), warms, age, missing, addresses)
         yield heating([node.name for node in nodes])
 
     async def _unable_to_unpack(self, nodes: list[Node]) -> list[Trouble]:
@@ -201,7 +211,7 @@ class Preheater:
             except Error as error:
                 run.unserved += [Trouble(node.name, node.address, str(error)) for node in some.values()]
                 continue
-            warm = Warm(secrets.token_hex(8), plan, True, call.pin, call.unpack)
+            warm = Warm(secrets.token_hex(8), plan, True, call.pin, call.unpack, pin_for=call.pin_for)
             group = groups.setdefault(tuple(plan.digests), _Group(warm))
             group.nodes |= some
             group.states |= dict.fromkeys(some, Warmth("unknown"))

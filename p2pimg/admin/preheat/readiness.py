@@ -59,7 +59,7 @@ class ReadinessCheck:
         image, asked = parse_name(call.image), time.monotonic()
         if not 0 <= call.waited < math.inf or len(call.wait_id) > 64:
             raise Invalid("a wait needs a short id, and the seconds since it began")
-        live, gone = await self._fanout.roll_call()
+        live, gone = await self._fanout.roll_call(with_away=True)
         question = HowReady(str(image), call.wait_id, call.waited + time.monotonic() - asked)
         gathered = await self._fanout.gather(question, [node.address for node in live])
         answers = gathered.answers

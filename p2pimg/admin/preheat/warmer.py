@@ -46,6 +46,7 @@ class Warm(Call[Warmth]):
     pin: bool = False
     unpack: bool = False
     login: Login | None = None  # only for the runtime, and only with `unpack`
+    pin_for: float = 0  # seconds after which the pin ends; 0: never
 
 
 class HowWarm(Call[Warmth]):
@@ -64,7 +65,9 @@ class _Job:
 
 
 def _digest_of(plan: Plan) -> str:
-    return plan.version or plan.manifests[0][0]  # an older release sends no version
+    return plan.version or next(
+        (digest for digest, _ in plan.manifests), ""
+    )  # an older release sends no version
 
 
 class Warmer:
@@ -109,9 +112,10 @@ class Warmer:
     def _recorded(self, plan: Plan, by: str) -> AbstractContextManager[Pull]:
         return self._puller.journal.job(plan.image, _digest_of(plan), dict(plan.blobs), by)
 
-    async def _hold(self, plan: Plan, access: Access, pin: str) -> None:
+    async def _hold(self, plan: Plan, access: Access, pin: str, pin_for: float = 0) -> None:
         cache, puller = self._cache, self._puller
-        puller.evicted.check(_digest_of(plan))
+        for digest, _ in plan.manifests[:1]:
+            puller.evicted.check(digest)
         missing = sum(size for digest, size in plan.blobs if not cache.finished(digest))
         if missing > cache.limit:
             raise Unavailable(f"the image needs {missing:,} bytes, and --cache-size is {cache.limit:,}")
@@ -137,7 +141,7 @@ class Warmer:
                 await puller.manifests.keep(digest, body)
                 keep(digest)
             if pin:
-                cache.pin(f"{pin}:{plan.image}", plan.digests)
+                cache.pin(f"{pin}:{plan.image}", plan.digests, until=pin_for and time.time() + pin_for)
         if is_model(plan.image):
             self._models_held[plan.image] = msgspec.structs.replace(plan, facts=[])
             if len(self._models_held) > _MAX_MODELS:
@@ -169,7 +173,7 @@ class Warmer:
                 access = await self._puller.access(repository, ANONYMOUS)
                 access = access if call.may_read else Access(repository, ())
             with self._recorded(plan, "preheat") as pull:
-                await self._hold(plan, access, PIN if call.pin else "")
+                await self._hold(plan, access, PIN if call.pin else "", call.pin_for)
                 if call.unpack:
                     job.state = Warmth("unpacking", plan.size)
                     with pull.stage("unpack"):

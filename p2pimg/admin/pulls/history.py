@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from p2pimg.admin.fanout import Fanout
+from p2pimg.admin.fanout import SILENT, Fanout
 from p2pimg.admin.messages import Trouble
 from p2pimg.admin.patterns import Patterns
 from p2pimg.admin.pulls.messages import MAX_LIMIT, ListPulls, Pulls, PullsHere, Query
@@ -25,7 +25,7 @@ class History:
     async def list_pulls(self, call: ListPulls) -> Pulls:
         query = call.query
         _check(query)
-        live, gone = await self._fanout.roll_call()
+        live, gone = await self._fanout.roll_call(with_away=True)
         names = {node.address: node.name for node in (*gone, *live)}
         if unknown := [name for name in call.nodes if name not in names and name not in names.values()]:
             raise NotFound(f"no node is named {quote(unknown[0])}: see `p2pimg status`")
@@ -43,7 +43,7 @@ class History:
             for address, answer in gathered.answers.items()
             for record in answer.pulls
         ]
-        missing = {node.address: "it does not answer" for node in gone if is_chosen(node.address)}
+        missing = {node.address: SILENT for node in gone if is_chosen(node.address)}
         missing |= gathered.refusals | gathered.silent
         return Pulls(
             _first(records, query),

@@ -40,6 +40,22 @@ def pull(socket: Path, image: Reference, login: Login, timeout: float) -> None:
             raise Unavailable(f"the runtime says: {error.details()}") from None
 
 
+def remove(socket: Path, names: list[str], timeout: float) -> bool:
+    """Deletes the images that have these references or IDs. Gives whether there was any."""
+    check(socket)
+    found = False
+    with grpc.insecure_channel(f"unix:{socket.absolute()}", _OPTIONS) as channel:
+        for request in (_field(1, _field(1, name.encode())) for name in names):  # .image.image in both
+            try:
+                # The answer is empty if there is no such image.
+                if channel.unary_unary("/runtime.v1.ImageService/ImageStatus")(request, timeout=timeout):
+                    channel.unary_unary("/runtime.v1.ImageService/RemoveImage")(request, timeout=timeout)
+                    found = True
+            except grpc.RpcError as error:
+                raise Unavailable(f"the runtime says: {error.details()}") from None
+    return found
+
+
 def _field(number: int, value: bytes) -> bytes:
     """A length-delimited field: its tag, its length in groups of seven bits, and its bytes."""
     head, length = bytearray([number << 3 | 2]), len(value)

@@ -1,0 +1,87 @@
+"""`p2pimg evict`: gets rid of a bad image on every node, and keeps it out."""
+
+import time
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from p2pimg.admin.evict.messages import Evict, Eviction, ListEvictions, Outcome, Readmit
+from p2pimg.admin.patterns import Patterns
+from p2pimg.cli import output
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.output import counted, say, size
+from p2pimg.oci.errors import Invalid
+from p2pimg.oci.model import parse_name
+
+__all__ = ["app"]
+
+app = output.new_app()
+
+_LIMITS = (
+    "Outside strict mode containerd can still ask the registry itself, so delete the image there too.",
+    "Containers that are running it go on running.",
+)
+
+
+@app.command()
+def evict(
+    images: Annotated[list[str] | None, Argument(metavar="IMAGE...", show_default=False)] = None,
+    undo: Annotated[bool, Option("--undo", help="Let the mirror serve it again.")] = False,
+    listing: Annotated[bool, Option("--list", help="Show the evictions that are in force.")] = False,
+    daemon: DaemonUrl = None,
+    key_file: KeyFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete an image from every node's cache and runtime, and refuse its digest until --undo.
+
+    A tag stands for the digest that the cluster has been serving under it. Nodes that are away obey when they
+    return. Exits with 1, and names the nodes, if any failed.
+
+    \b
+    Examples:
+      p2pimg evict ghcr.io/org/app:1.4.2
+      p2pimg evict --list
+      p2pimg evict --undo ghcr.io/org/app:1.4.2
+    """
+    if listing:
+        if images or undo:
+            raise Invalid("--list takes no image, and no --undo")
+        evictions = Connection(daemon, key_file).ask(ListEvictions())
+        (output.print_json if as_json else _print_list)(evictions)
+        return
+    if not images:
+        raise Invalid("name an image, or pass --list")
+    if undo:
+        Patterns(images)
+    call = Readmit(images) if undo else Evict([str(parse_name(image)) for image in images])
+    outcome = Connection(daemon, key_file).ask(call, timeout=300)
+    if as_json:
+        output.print_json(outcome)
+    else:
+        _print_outcome(outcome, undo)
+    if outcome.failed:
+        raise typer.Exit(output.FAILED)
+
+
+def _print_list(evictions: list[Eviction]) -> None:
+    rows = [(e.image, e.digest, f"{output.duration(time.time() - e.since)} ago") for e in evictions]
+    if rows:
+        output.print_table(("IMAGE", "DIGEST", "EVICTED"), rows)
+    else:
+        say("No image is evicted.")
+
+
+def _print_outcome(outcome: Outcome, undo: bool) -> None:
+    for image in outcome.images:
+        verb = "served again" if undo else "refused"
+        say(f"{image.image} ({image.digest[:19]}) is {verb} on {counted(image.nodes, 'node')}")
+        if not undo:
+            kept = f"; other images share {size(image.kept)}, which stays" if image.kept else ""
+            say(f"  freed {size(image.freed)} in {counted(image.caches, 'cache')}{kept}")
+            say(f"  deleted from {counted(image.runtimes, 'runtime')}")
+    output.name_troubles("skipped the runtime on", outcome.no_socket)
+    output.name_troubles("skipped", outcome.unreachable)
+    output.name_troubles("failed on", outcome.failed)
+    for line in () if undo else _LIMITS:
+        say(line)
