@@ -12,6 +12,7 @@ from p2pimg.mirror import tokens
 from p2pimg.mirror.blobs import BlobResponder
 from p2pimg.mirror.ranges import Unsatisfiable
 from p2pimg.mirror.tokens import Realm, Unidentified
+from p2pimg.mirror.unpacking import ConfigHolder
 from p2pimg.oci.address import Address
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, quote
@@ -31,7 +32,14 @@ def _error(status: int, code: str, message: str, headers: dict[str, str] | None 
 
 
 class Mirror:
-    def __init__(self, puller: Puller, *, trusted: bool = True, takes_logins: bool = False) -> None:
+    def __init__(
+        self,
+        puller: Puller,
+        *,
+        trusted: bool = True,
+        takes_logins: bool = False,
+        holder: ConfigHolder | None = None,
+    ) -> None:
         """A mirror that is not `trusted` never lends the node's logins, open repositories or imports.
 
         It serves its clients as anonymous, unless it `takes_logins`: then each gets what its login allows.
@@ -41,7 +49,7 @@ class Mirror:
         self.bypassed: Container[str] = ()  # registries whose pulls are refused, so that clients fall back
         self._takes_logins = trusted or takes_logins
         self._puller, self._trusted = puller, trusted
-        self._blobs = BlobResponder(puller)
+        self._holder, self._blobs = holder, BlobResponder(puller, holder)
         self._realm = Realm(lambda: puller.parts.network.keys.accepted_secrets("mirror tokens"))
 
     def add_routes(self, app: web.Application) -> None:
@@ -126,6 +134,8 @@ class Mirror:
         else:
             manifest = await self._puller.manifest(access, target)
             descriptor, body = manifest.descriptor, manifest.body
+            if self._holder:
+                self._holder.saw(access.repository, manifest)
         headers = {
             "Content-Type": descriptor.media_type,
             "Content-Length": str(descriptor.size if body is None else len(body)),

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from p2pimg.mirror.ranges import parse_range
 from p2pimg.mirror.sending import CLIENT_SILENCE, send_extent
+from p2pimg.mirror.unpacking import ConfigHolder
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Unavailable
 from p2pimg.oci.manifest import Descriptor
@@ -27,7 +28,8 @@ _MAX_CUT = 4096
 
 
 class BlobResponder:
-    def __init__(self, puller: Puller) -> None:
+    def __init__(self, puller: Puller, holder: ConfigHolder | None = None) -> None:
+        self._holder = holder
         self._puller, self._traffic = puller, puller.parts.traffic
         self._cut: dict[Digest, float] = {}
 
@@ -38,18 +40,20 @@ class BlobResponder:
         )
         if reading and header and was_cut:
             raise Unavailable(f"{digest} could not be completed a moment ago: resume it from the registry")
+        if self._holder and reading:
+            self._holder.asked_for(request.headers.get("User-Agent", ""), access.repository, digest)
         blob, granted = await self._puller.find_blob(access, digest, to_read=reading)
         try:
-            return await self._respond(request, granted, blob, was_cut=was_cut)
+            return await self._respond(request, granted, blob, was_cut=was_cut, client=access)
         except Unavailable:
             # No header has gone out. If the size was to blame, the client need not notice.
             corrected, granted = await self._puller.find_blob(access, digest, to_read=False)
             if corrected.size == blob.size:
                 raise
-            return await self._respond(request, granted, corrected, was_cut=was_cut)
+            return await self._respond(request, granted, corrected, was_cut=was_cut, client=access)
 
     async def _respond(
-        self, request: web.Request, access: Access, blob: Descriptor, *, was_cut: bool
+        self, request: web.Request, access: Access, blob: Descriptor, *, was_cut: bool, client: Access
     ) -> web.StreamResponse:
         digest, reading, header = blob.digest, request.method == "GET", request.headers.get("Range")
         etag = f'"{digest}"'
@@ -68,7 +72,10 @@ class BlobResponder:
         )
         if not reading or not wanted:
             return response
-        async with aclosing(self._puller.read_blob(access, blob, wanted.start, wanted.stop)) as portions:
+        body = self._puller.read_blob(access, blob, wanted.start, wanted.stop)
+        if self._holder and len(wanted) == blob.size:
+            body = self._holder.paced(request.headers.get("User-Agent", ""), client, blob, body)
+        async with aclosing(body) as portions:
             first = asyncio.ensure_future(anext(portions))
             try:
                 await asyncio.wait([first], timeout=_HEADERS_AFTER_A_CUT if was_cut else HEADERS_AFTER)
