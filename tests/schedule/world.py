@@ -56,6 +56,8 @@ class Node:
         match action:
             case Tell(address, state):
                 self.world.mail[self.address, address].append(wire.encode(state))
+                if state.follows:
+                    self.world.parents[self.address], self.world.asides[self.address] = address, state.aside
             case Fetch(index, address, via):
                 assert not self.chunks.have >> index & 1
                 self.fetches.pop(index, None)
@@ -159,6 +161,7 @@ class World:
         self.has_origin, self.swarm_blocked = has_origin, False
         self.leases, self.nodes, self.frozen = Leases(), {}, set()
         self.mail, self.sent = defaultdict(deque), defaultdict(float)
+        self.parents, self.asides = defaultdict(str), defaultdict(int)  # as each node last said
         self.read = self.added = 0
 
     def add(self, transport, **options):

@@ -1,11 +1,13 @@
 """containerd's content store: seeding from it, giving way to it, and losing its files."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from p2pimg.demo.images import make_image
 from tests.lab.box import Box
 from tests.lab.containerd import ROOT, Containerd
-from tests.lab.daemon import cluster
+from tests.lab.daemon import Daemon, cluster, patched
 from tests.lab.images import busybox_image
 from tests.lab.registry import Registry
 from tests.lab.waiting import wait_for
@@ -88,3 +90,24 @@ def test_a_late_joiner_is_free_when_containerd_discards_layers(network, tmp_path
                 each.wait_for_peers(2)
             late.pull("app:1")
             assert registry.counts().blob_bytes == image.size
+
+
+def test_reading_containerds_files_through_never_holds_up_a_cached_pull(upstream, tmp_path):
+    """More first uses than there are disk threads, each of which never ends."""
+    image, root = upstream.add("app", "1", make_image([2 * MIB] * 20)), tmp_path / "root"
+    [cached] = upstream.add("app", "2", make_image([2 * MIB], seed=2)).layers
+    for layer in image.layers:
+        store(root, image, layer)
+    stuck = "import time, p2pimg.store.loan as m\nm.Loan.chunks = lambda self: time.sleep(600)\n"
+    options, env = ["--containerd-root", root, "--no-prefetch"], patched(tmp_path, stuck)
+    with (
+        ThreadPoolExecutor(20) as pool,
+        Daemon(tmp_path / "n", upstream.names, options=options, env=env) as node,
+    ):
+        fetch(node, cached)
+        waiting = [pool.submit(fetch, node, layer) for layer in image.layers]
+        wait_for(
+            lambda: node.metric("p2pimg_requests_total", kind="blobs", status="200") >= 21, "their headers"
+        )
+        fetch(node, cached)
+        assert not any(each.done() for each in waiting)
