@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults.site import start as start_daemons
 from tests.lab.box import Box
 from tests.lab.containerd import VERSIONS, Containerd, CriError
-from tests.lab.daemon import Daemon, cluster
+from tests.lab.daemon import CARRIED_AS, Daemon, cluster
 from tests.lab.images import KIB, MIB, Image, busybox_image, busybox_layer, payload
 from tests.lab.needs import need_program
 from tests.lab.network import Network
@@ -33,8 +34,8 @@ class Nodes:
     runtimes: list[Containerd]
     daemons: list[Daemon]
 
-    def from_swarm(self) -> int:
-        return sum(daemon.received()["swarm"] for daemon in self.daemons)
+    def from_other_nodes(self) -> int:
+        return sum(daemon.received()["swarm"] + daemon.received()["peer"] for daemon in self.daemons)
 
 
 @pytest.fixture(scope="module")
@@ -78,30 +79,33 @@ def assert_one_pull_by_daemons(registry: Registry, image: Image) -> None:
     assert [request for request in registry.requests() if not request.agent.startswith("p2pimg")] == []
 
 
-def test_three_containerds_pull_at_once_for_one_copy_and_run_the_image(nodes: Nodes) -> None:
-    image = own_image("public")
-    reference = nodes.public.push("team/app:1", image)
-    before = nodes.from_swarm()
+def test_three_containerds_pull_at_once_for_one_copy_and_run_the_image(nodes: Nodes, transport: str) -> None:
+    for daemon in nodes.daemons:  # with this carrier
+        daemon.kill()
+    start_daemons(nodes.daemons, peers=3)
+    image = own_image(transport)
+    reference = nodes.public.push(f"team/app:{transport}", image)
+    nodes.public.reset_counts()
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda runtime: runtime.pull(reference), nodes.runtimes))
 
     assert_one_pull_by_daemons(nodes.public, image)
-    assert nodes.from_swarm() - before >= LAYERS[0]
+    assert sum(daemon.received()[CARRIED_AS[transport]] for daemon in nodes.daemons) >= 1.5 * LAYERS[0]
     for runtime in nodes.runtimes:
-        assert_runs(runtime, reference, "public")
+        assert_runs(runtime, reference, transport)
 
 
 def test_cri_pulls_with_a_pull_secret_go_through_the_swarm(nodes: Nodes) -> None:
     image = own_image("private")
     reference = nodes.private.push("team/secret:1", image)
-    before = nodes.from_swarm()
+    before = nodes.from_other_nodes()
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda runtime: runtime.cri_pull(reference, LOGIN), nodes.runtimes))
 
     assert_one_pull_by_daemons(nodes.private, image)
-    assert nodes.from_swarm() - before >= LAYERS[0]
+    assert nodes.from_other_nodes() - before >= LAYERS[0]
     for runtime, daemon in zip(nodes.runtimes, nodes.daemons, strict=True):
         assert_runs(runtime, reference, "private")
         assert LOGIN[1] not in daemon.process.output()
