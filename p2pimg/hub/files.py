@@ -11,20 +11,22 @@ import math
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from p2pimg.cluster.facts import Fact
 from p2pimg.hub.revisions import Revision
 from p2pimg.hub.storing import store, vouch_for
-from p2pimg.hub.tree import Entry
+from p2pimg.hub.tree import TREE_START, Entry, Tree
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Invalid, Unavailable, quote
+from p2pimg.oci.errors import Error, Invalid, Unavailable, quote
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.model import HUB, ModelRepository
 from p2pimg.pull.access import Access, descriptor_of, item_fact
-from p2pimg.pull.knowledge import Question
+from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.pull.puller import Extent, Puller
 from p2pimg.upstream.hub import HubFile
 
-__all__ = ["File", "Files", "small_file_key"]
+__all__ = ["File", "Files", "blobs_of_held_tree", "known_blobs", "small_file_key"]
 
 _MAX_SMALL_FILE = 128 << 20  # it is read into memory. The hub takes none over 10 MiB, but once did
 
@@ -37,6 +39,35 @@ class File:
 
 def small_file_key(repository: ModelRepository, entry: Entry) -> str:
     return f"file/{repository}@{entry.oid}"
+
+
+def known_blobs(knowledge: Knowledge, tree: Tree) -> dict[Digest, Entry]:
+    """The files whose SHA-256 this node knows: all large ones, and the small ones that it has heard of."""
+    known = {}
+    for entry in tree.files:
+        if entry.digest:
+            known[Digest(entry.digest)] = entry
+        elif (fact := knowledge.get(small_file_key(tree.repository, entry))) and fact.value:
+            known[descriptor_of(fact).digest] = entry
+    return known
+
+
+async def blobs_of_held_tree(puller: Puller, digest: Digest) -> dict[Digest, int] | None:
+    """With their sizes. None unless the digest is that of a tree in this node's cache."""
+    if not (blob := puller.parts.cache.finished(digest)):
+        return None
+    body = bytearray()
+    try:
+        with puller.parts.cache.using(blob, touch=False):
+            for _, chunk in sorted((await blob.chunks()).items()):
+                await blob.check(chunk, body.extend)
+                if not body.startswith(TREE_START):
+                    return None
+        tree = await asyncio.to_thread(Tree, bytes(body))
+        known = await asyncio.to_thread(known_blobs, puller.knowledge, tree)
+    except (Error, msgspec.DecodeError, RecursionError):
+        return None
+    return {digest: entry.size for digest, entry in known.items()}
 
 
 class Files:
@@ -59,7 +90,7 @@ class Files:
         await self._puller.hold_blob(file.access, file.blob)
 
     def read(self, file: File, start: int, stop: int) -> AsyncGenerator[Extent | bytes]:
-        return self._puller.read_blob(file.access, file.blob, start, stop)
+        return self._puller.blobs.admission.read(file.access, file.blob, start, stop)
 
     async def _find_small(self, revision: Revision, entry: Entry, place: HubFile) -> Descriptor:
         repository, login = revision.repository, revision.access.logins[0]

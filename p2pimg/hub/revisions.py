@@ -31,7 +31,7 @@ from p2pimg.pull.access import Access, descriptor_of, grant_key, item_fact
 from p2pimg.pull.knowledge import Question
 from p2pimg.pull.puller import Puller
 
-__all__ = ["Revision", "Revisions", "commit_of", "info_key", "revision_key"]
+__all__ = ["Revision", "Revisions", "commit_of", "info_key", "revision_key", "tree_blob"]
 
 _MAX_INFO = 32 << 10
 _TREES_IN_MEMORY = 32 << 20  # bytes of JSON
@@ -60,8 +60,12 @@ def info_key(repository: ModelRepository, commit: str) -> str:
     return f"info/{repository}@{commit}"
 
 
-def commit_of(tree_blob: Descriptor) -> str:
-    return tree_blob.media_type.removeprefix(_TREE_TYPE)
+def tree_blob(digest: Digest, size: int, commit: str) -> Descriptor:
+    return Descriptor(digest, size, _TREE_TYPE + commit)
+
+
+def commit_of(blob: Descriptor) -> str:
+    return blob.media_type.removeprefix(_TREE_TYPE)
 
 
 class Revisions:
@@ -78,10 +82,11 @@ class Revisions:
             return await self._ask_hub(model, login)
 
         blob, access = await self._gate.admit(access, revision_key(repository, model.target), probe)
+        self._puller.evicted.check(blob.digest)
         by_commit = revision_key(repository, commit_of(blob))
         if not self._knowledge.get(by_commit):  # clients ask by commit next, perhaps after a restart
             self._knowledge.learn(item_fact(by_commit, blob))
-        return Revision(repository, await self._tree(access, repository, blob), blob, access)
+        return Revision(repository, await self.tree(access, repository, blob), blob, access)
 
     async def info(self, revision: Revision) -> dict[str, Any]:
         repository, login = revision.repository, revision.access.logins[0]
@@ -110,7 +115,7 @@ class Revisions:
         tree = await list_tree(self._client, repository, commit, login)
         digest = await store(self._cache, tree.body)
         self._remember(digest, tree)
-        blob = Descriptor(digest, len(tree.body), _TREE_TYPE + commit)
+        blob = tree_blob(digest, len(tree.body), commit)
         await self._knowledge.publish(Fact(info_key(repository, commit), _shortened(info)))
         await self._knowledge.publish(item_fact(key, blob))
         return blob, login_age
@@ -123,7 +128,8 @@ class Revisions:
         await self._client.check_access(repository, login)
         return 0
 
-    async def _tree(self, access: Access, repository: ModelRepository, blob: Descriptor) -> Tree:
+    async def tree(self, access: Access, repository: ModelRepository, blob: Descriptor) -> Tree:
+        """With no check of access."""
         async with self._loading.setdefault(blob.digest, asyncio.Lock()):
             if not (tree := self._trees.get(blob.digest)):
                 origins = [

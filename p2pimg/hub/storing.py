@@ -39,7 +39,7 @@ async def read_whole(
     puller: Puller, access: Access, blob: Descriptor, origins: Sequence[BlobOrigin]
 ) -> bytes:
     parts = []
-    async with aclosing(puller.blobs.read(access, blob, 0, blob.size)) as portions:
+    async with aclosing(puller.blobs.read(access, blob, 0, blob.size, origins)) as portions:
         async for portion in portions:
             parts.append(await asyncio.to_thread(portion.read) if isinstance(portion, Extent) else portion)
     body = b"".join(parts)

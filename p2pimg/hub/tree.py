@@ -2,7 +2,6 @@
 
 A tree is to a model what a manifest is to an image, and is stored and shared as a blob. Its JSON holds only
 what a commit fixes, in a fixed order, so any node that lists the commit again arrives at the same digest.
-Large files stand under `layers`, where code that reads an image's manifest finds them too.
 """
 
 from __future__ import annotations
@@ -15,12 +14,14 @@ import msgspec
 
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Unavailable, quote
+from p2pimg.oci.model import ModelRepository
 from p2pimg.upstream.hub import TreeEntry
 
-__all__ = ["MAX_ENTRIES", "MAX_PLAIN_DOWNLOAD", "Entry", "Tree", "is_plain_path"]
+__all__ = ["MAX_ENTRIES", "MAX_PLAIN_DOWNLOAD", "TREE_START", "Entry", "Tree", "is_plain_path"]
 
 MAX_ENTRIES = 120_000
 MAX_PLAIN_DOWNLOAD = 50_000_000_000  # huggingface_hub refuses to fetch a larger file without Xet
+TREE_START = b'{"hub_repository":'  # tells a stored tree from a manifest
 
 _GIT_HASH = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -41,9 +42,9 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class _Document(msgspec.Struct):
+    hub_repository: str
     commit: str
-    layers: list[Entry]
-    others: list[Entry]
+    entries: list[Entry]  # sorted by path
 
 
 class Tree:
@@ -52,14 +53,14 @@ class Tree:
     def __init__(self, body: bytes) -> None:
         document = msgspec.json.decode(body, type=_Document)
         self.body, self.commit = body, document.commit
-        self._entries = sorted([*document.layers, *document.others], key=_path_of)
+        self.repository = ModelRepository.named(document.hub_repository)
+        self._entries = document.entries
         self.files = [entry for entry in self._entries if not entry.is_folder]
 
     @classmethod
-    def from_listing(cls, commit: str, listing: Iterable[TreeEntry]) -> Tree:
+    def from_listing(cls, repository: ModelRepository, commit: str, listing: Iterable[TreeEntry]) -> Tree:
         entries = sorted({entry.path: entry for entry in map(_checked, listing)}.values(), key=_path_of)
-        large, others = [e for e in entries if e.digest], [e for e in entries if not e.digest]
-        return cls(msgspec.json.encode(_Document(commit, large, others)))
+        return cls(msgspec.json.encode(_Document(repository.name, commit, entries)))
 
     def find(self, path: str) -> Entry | None:
         index = bisect_left(self._entries, path, key=_path_of)

@@ -63,4 +63,4 @@ async def list_tree(client: HubClient, repository: ModelRepository, commit: str,
             raise Invalid(
                 f"{repository} has over {MAX_ENTRIES:,} files and folders: download it from the hub directly"
             )
-    return await asyncio.to_thread(Tree.from_listing, commit, listing)
+    return await asyncio.to_thread(Tree.from_listing, repository, commit, listing)

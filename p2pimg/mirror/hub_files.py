@@ -48,6 +48,7 @@ class FileResponder:
         headers = _headers(revision, entry)
         is_current = request.headers.get("If-Range", headers["ETag"]) == headers["ETag"]
         part = parse_range(request.headers.get("Range"), entry.size) if is_current else None
+        is_resume = request.headers.get("Range", "").strip().endswith("-")
         if not entry.size:
             return web.Response(headers=headers)
         async with AsyncExitStack() as stack:
@@ -55,7 +56,7 @@ class FileResponder:
                 with expecting_headers(request):
                     with pull.request("transfer", entry.path):
                         file = await self._models.files.find(revision, entry)
-                        part, portions = await self._open(file, part)
+                        part, portions = await self._open(file, part, is_resume)
                     wanted = part or range(entry.size)
                     portions = pull.sending(file.blob, wanted.start, wanted.stop, portions)
                     await stack.enter_async_context(aclosing(portions))
@@ -72,13 +73,13 @@ class FileResponder:
         return response
 
     async def _open(
-        self, file: File, part: range | None
+        self, file: File, part: range | None, is_resume: bool
     ) -> tuple[range | None, AsyncGenerator[Extent | bytes]]:
         """A resume that is not safe gets the whole file, with status 200, so that its client starts again."""
         resumes, size = self._models.resumes, file.blob.size
         if part and len(part) < size:
             await resumes.confirm(file)
-            if part.stop < size or await resumes.is_safe(file, part.start):
+            if not is_resume or await resumes.is_safe(file, part.start):
                 return part, self._models.files.read(file, part.start, part.stop)
             part = None
         return part, resumes.read_whole(file)

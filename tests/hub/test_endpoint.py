@@ -165,6 +165,7 @@ def test_a_resume_after_wrong_bytes_starts_again_even_after_a_restart(hub, nodes
 
     answer = wait_for(resume, "the file to be read again")
     assert (answer.status, answer.body == data) == (200, True)
+    assert ask(nodes[0].url, path, headers={"Range": f"bytes={MIB}-{4 * MIB}"}).body == data[MIB:]
 
 
 def test_a_small_file_must_match_its_git_hash(hub, nodes):

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 
 from p2pimg.admin.messages import MAX_IMAGES, Change
 from p2pimg.admin.patterns import repository_of
+from p2pimg.hub.files import blobs_of_held_tree
+from p2pimg.hub.tree import TREE_START
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.oci.manifest import Manifest
-from p2pimg.oci.model import parse_name
+from p2pimg.oci.model import is_commit, is_model, parse_name
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.access import descriptor_of
 from p2pimg.pull.puller import Puller
@@ -53,6 +55,10 @@ def name_in(key: str) -> str:
     return name if kind in ("tag", "manifest") else ""
 
 
+def _names_commit(name: str) -> bool:
+    return is_model(name) and is_commit(name.partition("@")[2])
+
+
 class Images:
     def __init__(self, puller: Puller) -> None:
         self._puller, self._cache, self._knowledge = puller, puller.parts.cache, puller.knowledge
@@ -78,6 +84,8 @@ class Images:
             for digest in contents[top].manifests
             if digest != top or "@" not in name
         }
+        branches = {top for name, top in named.items() if is_model(name) and not _names_commit(name)}
+        covered |= {name for name, top in named.items() if top in branches and _names_commit(name)}
         return {
             name: contents[digest]
             for name, digest in named.items()
@@ -90,7 +98,13 @@ class Images:
         for _ in range(_MAX_DEPTH):
             below: list[Digest] = []
             for digest in filter(self._cache.finished, set(level) - contents.manifests):
-                if (body := await self._puller.manifests.held(digest)) is None:
+                body = await self._puller.manifests.held(digest)
+                if body is None or body.startswith(
+                    TREE_START
+                ):  # a model's tree may be larger than a manifest
+                    if (files := await blobs_of_held_tree(self._puller, digest)) is not None:
+                        contents.manifests.add(digest)
+                        contents.blobs |= files
                     continue
                 manifest = Manifest(digest, "", body)
                 contents.manifests.add(digest)

@@ -8,11 +8,12 @@ import msgspec
 
 from p2pimg.admin.messages import MAX_IMAGES
 from p2pimg.cluster.facts import Fact
+from p2pimg.hub.revisions import revision_key
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid, NotFound, quote
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.manifest import Descriptor, Manifest, Platform
-from p2pimg.oci.model import parse_name
+from p2pimg.oci.model import Model, parse_name
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.access import Access, blob_key, grant_key, manifest_key, tag_key
 from p2pimg.pull.possession import proof_key, source_key
@@ -57,6 +58,8 @@ def parse_images(texts: Sequence[str]) -> list[Reference]:
 
 
 def key_of(image: Reference) -> str:
+    if isinstance(image, Model):
+        return revision_key(image.repository, image.target)
     if isinstance(image.target, Digest):
         return manifest_key(image.repository, image.target)
     return tag_key(image.repository, image.target)
