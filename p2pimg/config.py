@@ -168,6 +168,9 @@ class Settings:
         "auto",
     )
     swarm_dscp: int = o.option("N", "the DSCP class of chunk traffic, from 0 to 63", o.parse_dscp, "0")
+    upstream_timeout: float = o.option(
+        "SECONDS", "how long a registry may take to begin a response", parse_seconds, "60"
+    )
 
     @property
     def folder(self) -> Path:

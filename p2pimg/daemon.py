@@ -237,10 +237,14 @@ class Daemon:
         log.info("draining")
         self.health.ready = False
         self.puller.announcer.leave()
-        for site in sites:
-            await site.stop()
         deadline = time.monotonic() + self.settings.drain_timeout
-        await self.puller.transfers.drain(deadline)
+
+        async def stop_listening() -> None:
+            await asyncio.gather(*(mirror.finish_ranges(deadline) for mirror in self.mirrors))
+            for site in sites:
+                await site.stop()
+
+        await asyncio.gather(stop_listening(), self.puller.transfers.drain(deadline))
         quiet = 0
         while quiet < 3 and time.monotonic() < deadline:  # a pull's next request follows on its last
             is_busy = self.hub.open_requests or any(mirror.open_requests for mirror in self.mirrors)

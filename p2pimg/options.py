@@ -141,7 +141,7 @@ def parse_upstreams(texts: Sequence[str]) -> dict[str, tuple[str, ...]]:
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             usable = False
-        if not usable or "?" in url or "#" in url:
+        if not usable or "#" in url.removesuffix("#same-login"):
             raise Invalid(f"{quote(text)} is not NAME=URL, such as docker.io=https://mirror.example")
         registry = parse_registry(name)
         urls[registry] = (*urls.get(registry, ()), url.rstrip("/"))

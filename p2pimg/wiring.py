@@ -14,7 +14,7 @@ from p2pimg.transfer.parts import CarrierOptions, Parts, Policy
 from p2pimg.transfer.permits import ClusterPermits
 from p2pimg.transfer.tasks import Tasks
 from p2pimg.transfer.traffic import Traffic
-from p2pimg.upstream.client import Upstreams
+from p2pimg.upstream.client import Patience, Upstreams
 from p2pimg.upstream.credentials import DockerConfig
 from p2pimg.upstream.endpoints import UpstreamRules
 
@@ -56,7 +56,7 @@ def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
         coordinators,
         swarm or None,
         rules,
-        Upstreams(rules, permits, traffic.upstream_answered),
+        Upstreams(rules, permits, traffic.upstream_answered, Patience(headers=settings.upstream_timeout)),
         permits,
         DockerConfig(settings.docker_config) if settings.docker_config else None,
         traffic,

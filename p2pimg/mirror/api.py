@@ -1,7 +1,9 @@
 """The routes of the pull API, and its error bodies."""
 
+import asyncio
 import logging
 import re
+import time
 from collections.abc import Container
 from urllib.parse import urlencode
 
@@ -45,6 +47,7 @@ class Mirror:
         It serves its clients as anonymous, unless it `takes_logins`: then each gets what its login allows.
         """
         self.open_requests = 0
+        self._stopping = False
         self.bypass_all = False
         self.bypassed: Container[str] = ()  # registries whose pulls are refused, so that clients fall back
         self._takes_logins = trusted or takes_logins
@@ -58,6 +61,15 @@ class Mirror:
             app.router.add_get(tokens.PATH, self._token)
             app.router.add_post(tokens.PATH, self._token)
         app.on_response_prepare.append(self._on_headers)
+
+    async def finish_ranges(self, deadline: float) -> None:
+        """Turns new pulls away, and returns once no client seems to be fetching a blob in ranges.
+
+        Such a client needs new connections to this same host, and fails the pull if one is refused.
+        """
+        self._stopping = True
+        while self._blobs.expects_ranges() and time.monotonic() < deadline:  # noqa: ASYNC110 - ends by the clock
+            await asyncio.sleep(0.05)
 
     async def _on_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         """Counted here, since a client that hangs up at the last byte cancels the rest of its handler."""
@@ -96,6 +108,10 @@ class Mirror:
             return _error(405, "UNSUPPORTED", "this mirror only serves pulls", {"Allow": "GET, HEAD"})
         if self.open_requests > MAX_OPEN_REQUESTS:
             return _error(503, "UNAVAILABLE", f"more than {MAX_OPEN_REQUESTS} requests are open")
+        if "P2pimg-Inherited" in request.headers:  # that daemon would be waiting for its own lease
+            return _error(404, "UNSUPPORTED", "a p2pimg daemon reads from another only through --upstream")
+        if self._stopping and match and match["kind"] == "manifests":
+            return _error(503, "UNAVAILABLE", "this mirror is stopping: pull from the registry")
         if request.path in ("/v2", "/v2/"):
             if self._takes_logins and not request.headers.get("Authorization"):
                 return _challenge(request, tokens.SERVICE, "fetch a token first")
@@ -117,7 +133,9 @@ class Mirror:
                 access = Access.for_pod(repository, login or ANONYMOUS)
             try:
                 return await self._serve(request, access, kind, target)
-            except Denied as error:
+            except (Denied, NotFound) as error:
+                if isinstance(error, NotFound) and kind != "referrers":  # there, a 404 would mean "unsigned"
+                    raise
                 raise Unidentified(str(error)) if login is None else error from None
         except Unidentified as error:
             return _challenge(request, repository.registry, str(error), match["name"])
@@ -146,7 +164,11 @@ class Mirror:
 
     async def _list(self, request: web.Request, access: Access, path: str) -> web.Response:
         query = urlencode([(name, value) for name, value in request.query.items() if name != "ns"])
-        listing = await self._puller.listing(access, f"{path}?{query}" if query else path)
+        kind, _, subject = path.partition("/")
+        listing, types = None, request.query.getall("artifactType", [])
+        if kind == "referrers" and set(request.query) <= {"ns", "artifactType"} and len(types) <= 1:
+            listing = await self._puller.referrers.of(access, Digest(subject), types[0] if types else None)
+        listing = listing or await self._puller.listing(access, f"{path}?{query}" if query else path)
         headers = {"Content-Type": listing.content_type}
         if listing.filters_applied and listing.filters_applied.isprintable():
             headers["OCI-Filters-Applied"] = listing.filters_applied
@@ -170,6 +192,8 @@ def _challenge(request: web.Request, service: str, message: str, name: str | Non
 def _explain(error: Error, kind: str) -> web.Response:
     if isinstance(error, Unsatisfiable):
         return _error(416, error.code, str(error), {"Content-Range": f"bytes */{error.size}"})
+    if isinstance(error, Invalid) and error.code == "TAG_INVALID":  # the distribution spec has no such code
+        return _error(404, "MANIFEST_UNKNOWN", str(error))
     if isinstance(error, Invalid):
         return _error(400, error.code, str(error))
     if isinstance(error, NotFound):

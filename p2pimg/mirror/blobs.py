@@ -6,8 +6,11 @@ registry. It does not recover from a reset, a hang or a wrong byte.
 
 import asyncio
 import logging
+import math
 import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 
 from aiohttp import web
 
@@ -18,12 +21,17 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Unavailable
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.pull.puller import Access, Extent, Puller
+from p2pimg.transfer.origin import WrongSize
 
 log = logging.getLogger(__name__)
 
 HEADERS_AFTER = 0.5  # a quick failure still gets a proper status
 REFUSE_RETRIES_FOR = 15.0
 _HEADERS_AFTER_A_CUT = 25.0
+# While the registry throttles or is slow, a manifest's size goes out before its answer: containerd 2.3 waits
+# 30 s for headers, and then goes to the registry from every node.
+_HEADERS_BEFORE_A_VERDICT = 15.0
+_BETWEEN_RANGES = 2.0
 _MAX_CUT = 4096
 
 
@@ -32,28 +40,70 @@ class BlobResponder:
         self._holder = holder
         self._puller, self._traffic = puller, puller.parts.traffic
         self._cut: dict[Digest, float] = {}
+        self._open_ranges, self._last_range = 0, -math.inf
+
+    def expects_ranges(self) -> bool:
+        """With parallel fetch, containerd asks for `bytes=N-` again and again, and reads a part of each."""
+        return self._open_ranges > 0 or time.monotonic() - self._last_range < _BETWEEN_RANGES
 
     async def respond(self, request: web.Request, access: Access, digest: Digest) -> web.StreamResponse:
-        reading, header = request.method == "GET", request.headers.get("Range")
-        was_cut = time.monotonic() < self._cut.get(digest, 0) and not self._puller.parts.cache.finished(
-            digest
-        )
-        if reading and header and was_cut:
-            raise Unavailable(f"{digest} could not be completed a moment ago: resume it from the registry")
-        if self._holder and reading:
-            self._holder.asked_for(request.headers.get("User-Agent", ""), access.repository, digest)
-        blob, granted = await self._puller.find_blob(access, digest, to_read=reading)
+        if not request.headers.get("Range", "").endswith("-"):
+            return await self._respond(request, access, digest)
+        self._open_ranges += 1
         try:
-            return await self._respond(request, granted, blob, was_cut=was_cut, client=access)
-        except Unavailable:
-            # No header has gone out. If the size was to blame, the client need not notice.
-            corrected, granted = await self._puller.find_blob(access, digest, to_read=False)
-            if corrected.size == blob.size:
-                raise
-            return await self._respond(request, granted, corrected, was_cut=was_cut, client=access)
+            return await self._respond(request, access, digest)
+        finally:
+            self._open_ranges, self._last_range = self._open_ranges - 1, time.monotonic()
 
-    async def _respond(
-        self, request: web.Request, access: Access, blob: Descriptor, *, was_cut: bool, client: Access
+    async def _respond(self, request: web.Request, access: Access, digest: Digest) -> web.StreamResponse:
+        reading, is_held = request.method == "GET", self._puller.parts.cache.finished(digest)
+        was_cut = time.monotonic() < self._cut.get(digest, 0) and not is_held
+        if reading and "Range" in request.headers and was_cut:
+            raise Unavailable(f"{digest} could not be completed a moment ago: resume it from the registry")
+        agent = request.headers.get("User-Agent", "")
+        if self._holder and reading:
+            self._holder.asked_for(agent, access.repository, digest)
+
+        def read(granted: Access, blob: Descriptor, start: int, stop: int) -> AsyncGenerator[Extent | bytes]:
+            body = self._puller.read_blob(granted, blob, start, stop)
+            is_whole = stop - start == blob.size
+            return self._holder.paced(agent, access, blob, body) if self._holder and is_whole else body
+
+        finding = asyncio.ensure_future(self._puller.find_blob(access, digest, to_read=reading))
+        try:
+            await asyncio.wait([finding], timeout=_HEADERS_BEFORE_A_VERDICT)
+            size = self._puller.listed_size(access, digest) if reading and not finding.done() else None
+            if size and not was_cut:
+                listed = Descriptor(digest, size)
+                return await self._stream(
+                    request, listed, partial(self._once_found, finding, listed), was_cut
+                )
+            blob, granted = await finding
+        finally:
+            finding.cancel()
+            finding.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            return await self._stream(request, blob, partial(read, granted, blob), was_cut)
+        except WrongSize:  # no header has gone out, so the client need not notice
+            blob, granted = await self._puller.find_blob(access, digest, to_read=reading)
+            return await self._stream(request, blob, partial(read, granted, blob), was_cut)
+
+    async def _once_found(
+        self, finding: Awaitable[tuple[Descriptor, Access]], listed: Descriptor, start: int, stop: int
+    ) -> AsyncGenerator[Extent | bytes]:
+        blob, granted = await finding
+        if blob.size != listed.size:
+            raise WrongSize(f"{blob.digest} has {blob.size} bytes, and its manifest says {listed.size}")
+        async with aclosing(self._puller.read_blob(granted, blob, start, stop)) as portions:
+            async for portion in portions:
+                yield portion
+
+    async def _stream(
+        self,
+        request: web.Request,
+        blob: Descriptor,
+        read: Callable[[int, int], AsyncGenerator[Extent | bytes]],
+        was_cut: bool,
     ) -> web.StreamResponse:
         digest, reading, header = blob.digest, request.method == "GET", request.headers.get("Range")
         etag = f'"{digest}"'
@@ -72,10 +122,7 @@ class BlobResponder:
         )
         if not reading or not wanted:
             return response
-        body = self._puller.read_blob(access, blob, wanted.start, wanted.stop)
-        if self._holder and len(wanted) == blob.size:
-            body = self._holder.paced(request.headers.get("User-Agent", ""), client, blob, body)
-        async with aclosing(body) as portions:
+        async with aclosing(read(wanted.start, wanted.stop)) as portions:
             first = asyncio.ensure_future(anext(portions))
             try:
                 await asyncio.wait([first], timeout=_HEADERS_AFTER_A_CUT if was_cut else HEADERS_AFTER)

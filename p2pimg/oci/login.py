@@ -15,3 +15,16 @@ class Login:
 
 
 ANONYMOUS = Login()
+
+
+@dataclass(frozen=True, slots=True)
+class HostLogins(Login):
+    """A login for a registry, beside the node's own for other hosts that serve it, such as a cache.
+
+    It counts as one login, so that what a cache grants to the node is not remembered as granted to anyone.
+    """
+
+    by_host: tuple[tuple[str, Login], ...] = field(default=(), repr=False)  # `host[:port]`, and its login
+
+    def __bool__(self) -> bool:
+        return True

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import platform as host
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
 
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Invalid, quote
+from p2pimg.oci.errors import Invalid
+from p2pimg.oci.platforms import Platform as Platform
 
 MAX_MANIFEST_BYTES = 4 << 20
 
@@ -17,34 +18,14 @@ OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
+SIGNED_SCHEMA_1 = "application/vnd.docker.distribution.manifest.v1+prettyjws"
 MANIFEST_TYPES = (OCI_INDEX, DOCKER_LIST, OCI_MANIFEST, DOCKER_MANIFEST)
 
 _MEDIA_TYPE = re.compile(r"[\w!#$&^.+-]{1,127}/[\w!#$&^.+-]{1,127}", re.ASCII)
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
 
 
 def is_media_type(text: str) -> bool:
     return bool(_MEDIA_TYPE.fullmatch(text))
-
-
-class Platform(msgspec.Struct, frozen=True):
-    os: str = ""
-    architecture: str = ""
-    variant: str = ""
-
-    @classmethod
-    def parse(cls, text: str) -> Platform:
-        parts = text.strip().lower().split("/")
-        if len(parts) not in (2, 3) or not all(parts):
-            raise Invalid(f"{quote(text)} is not a platform: expected OS/ARCHITECTURE, such as linux/arm64")
-        return cls(*parts)
-
-    @classmethod
-    def local(cls) -> Platform:
-        return cls("linux", _ARCHITECTURES.get(host.machine(), host.machine()))
-
-    def __str__(self) -> str:
-        return "/".join(filter(None, (self.os, self.architecture, self.variant)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +44,10 @@ class _Entry(msgspec.Struct, rename="camel"):
     urls: list[str] | None = None
 
 
+class _Typed(msgspec.Struct, rename="camel"):
+    media_type: str | None = None
+
+
 class _Document(msgspec.Struct):
     config: _Entry | None = None
     layers: list[_Entry] | None = None
@@ -79,6 +64,13 @@ class Manifest:
     def descriptor(self) -> Descriptor:
         return Descriptor(self.digest, len(self.body), self.media_type)
 
+    def own_media_type(self) -> str | None:
+        """The type that the document gives itself, if that is one of the usual four."""
+        with suppress(msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            stated = msgspec.json.decode(self.body, type=_Typed).media_type
+            return stated if stated in MANIFEST_TYPES else None
+        return None
+
     def blobs(self) -> list[Descriptor]:
         """The config, then the layers that the registry holds, in order. Empty for an index."""
         document = self._parse()
@@ -90,16 +82,11 @@ class Manifest:
         return _descriptors(self._parse().manifests or [])
 
     def child_for(self, platform: Platform) -> Descriptor | None:
-        """An exact match, else the first of that architecture, else the first that names no platform."""
+        """What containerd would pick: the best that the machine can run, else the first with no platform."""
         children = self.children()
-        same_machine = [
-            child
-            for child in children
-            if child.platform
-            and (child.platform.os, child.platform.architecture) == (platform.os, platform.architecture)
-        ]
-        exact = [child for child in same_machine if child.platform == platform]
-        return next(iter(exact or same_machine or [child for child in children if not child.platform]), None)
+        offered = {c.platform.canonical(): c for c in reversed(children) if c.platform}
+        fitting = [offered[each] for each in platform.runs() if each in offered]
+        return next(iter(fitting or [child for child in children if not child.platform]), None)
 
     def _parse(self) -> _Document:
         try:

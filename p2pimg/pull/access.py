@@ -5,9 +5,7 @@ the registry's own answer: a manifest that merely lists a digest proves nothing.
 one of the client's logins this repository, within --auth-ttl.
 """
 
-import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -18,17 +16,16 @@ from p2pimg.cluster import wire
 from p2pimg.cluster.facts import Fact
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Denied, Error, NotFound, Unavailable
-from p2pimg.oci.login import ANONYMOUS, Login
+from p2pimg.oci.login import ANONYMOUS, HostLogins, Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.oci.stopwatch import stage
 from p2pimg.pull.knowledge import Knowledge, Question
+from p2pimg.pull.node_logins import NodeLogins
 from p2pimg.transfer.parts import Parts
 
-log = logging.getLogger(__name__)
-
 _GRANTED = b"granted"
-_RENEW_LOGIN_EVERY = 1.0  # a credential helper is a program, and may call a cloud's API
+_CHANGING = ("tag/", "referrers/")  # items that are checked again after --tag-ttl
 
 Probe = Callable[[Login], Awaitable[tuple[Descriptor, float]]]  # also gives the age of the login's check
 
@@ -84,35 +81,29 @@ class Gate:
     def __init__(self, parts: Parts, knowledge: Knowledge) -> None:
         self._parts, self._policy = parts, parts.policy
         self.knowledge = knowledge
-        self._renewed: dict[Login, float] = {}
+        self._node_logins = NodeLogins(parts)
 
     async def access(self, repository: Repository, offered: Login, *, trusted: bool = True) -> Access:
         """A pull secret goes first, so that its quota counts. Anonymous goes last, in case it is stale."""
         if not trusted:
             return Access(repository, (ANONYMOUS,), trusted=False)
-        own = await self._node_login(repository.registry)
-        logins = (*dict.fromkeys(filter(None, (offered, own))), ANONYMOUS)
+        own = await self._node_logins.find(repository)
+        logins = (
+            *dict.fromkeys(filter(None, (self._node_logins.beside(offered, own, repository), own))),
+            ANONYMOUS,
+        )
         return Access(repository, logins, node_login=own)
 
-    async def _node_login(self, registry: str) -> Login:
-        try:
-            if self._parts.docker_config:
-                return await self._parts.docker_config.login_for(registry)
-        except Error as error:
-            log.warning("can't use --docker-config", extra={"error": str(error)})
-        return ANONYMOUS
-
-    async def _renewed_login(self, registry: str, refused: Login) -> Login:
-        """The node's password may have been rotated since it was last looked up."""
-        now = time.monotonic()
-        self._renewed = {login: at for login, at in self._renewed.items() if now - at < _RENEW_LOGIN_EVERY}
-        if self._parts.docker_config and refused not in self._renewed:
-            self._renewed[refused] = now
-            self._parts.docker_config.forget(registry)
-        return await self._node_login(registry)
-
     def fingerprint(self, login: Login) -> str:
-        return self._parts.network.keys.fingerprint(login.username, login.secret) if login else ""
+        words = [login.username, login.secret]
+        for host, other in login.by_host if isinstance(login, HostLogins) else ():
+            words += [host, other.username, other.secret]
+        return self._parts.network.keys.fingerprint(*words) if login else ""
+
+    def was_granted(self, access: Access) -> bool:
+        """Whether this node remembers that the registry let one of these logins into the repository."""
+        keys = (grant_key(access.repository, self.fingerprint(login)) for login in access.logins)
+        return any(grant and grant.value for grant in map(self.knowledge.get, keys))
 
     async def admit(
         self, access: Access, key: str, probe: Probe, also: Sequence[str] = (), *, anew: bool = False
@@ -132,7 +123,7 @@ class Gate:
             except (Denied, NotFound, Unavailable) as error:
                 errors.append(error)
             if isinstance(errors[-1], Denied) and login and login == access.node_login:
-                renewed = await self._renewed_login(access.repository.registry, login)
+                renewed = await self._node_logins.renewed(access.repository, login)
                 if renewed and renewed not in access.logins:
                     logins.insert(0, renewed)
         if self._is_open(access) and not any(isinstance(error, NotFound) for error in errors):
@@ -195,7 +186,7 @@ class Gate:
                     return True
             return hurried
 
-        max_age, stale_will_do = self._policy.tag_ttl if key.startswith("tag/") else math.inf, True
+        max_age, stale_will_do = self._policy.tag_ttl if key.startswith(_CHANGING) else math.inf, True
         if key.startswith("tag/") and access.max_tag_age is not None:
             max_age, stale_will_do = access.max_tag_age, False
         max_age = 0 if anew else max_age

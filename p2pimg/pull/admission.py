@@ -47,9 +47,8 @@ class Admission:
         self._parts, self._gate, self._origin, self._knowledge = parts, gate, origin, gate.knowledge
         self._transfers, self._content, self._hold = transfers, content, hold
         self.possession = Possession(parts, gate, read)
-        self._doubted: dict[
-            str, None
-        ] = {}  # the keys of blobs that a read found to have another size, oldest first
+        # The keys of blobs that a read found to have another size, oldest first.
+        self._doubted: dict[str, None] = {}
 
     async def admit(
         self,
@@ -86,9 +85,9 @@ class Admission:
                 age = await self._start_get(own, digest, likely_size)
                 if age is not None:
                     return Descriptor(digest, likely_size), age
-            answer = await self._origin.ask("head_blob", repository, digest, login)
+            answer = await self._origin.ask("head_blob", repository, digest, login, likely_size or 0)
             if is_contradicted(answer.descriptor.size):
-                answer = await self._origin.measure(repository, digest, login)
+                answer = await self._origin.measure(repository, digest, login, likely_size or 0)
             await self._refuse_wrong_size(repository, answer.descriptor)
             await self._knowledge.peek(source_key(digest))
             await self.possession.check_early(own, answer.descriptor)
@@ -127,9 +126,7 @@ class Admission:
     def _doubting_on_failure(self, access: Access, blob: Descriptor) -> Iterator[None]:
         try:
             yield
-        except Unavailable as error:
-            if not isinstance(error, WrongSize) and f" bytes for {blob.digest}, not " not in str(error):
-                raise
+        except WrongSize:
             self._doubted[blob_key(access.repository, blob.digest)] = None
             if len(self._doubted) > _MAX_DOUBTED:
                 del self._doubted[next(iter(self._doubted))]

@@ -25,6 +25,7 @@ _OUTAGE_MEMORY = 3.0
 # connections compete with each other's chunks. So the node that read the config gets a head start.
 _DEFERRED_TURNS = 4
 _DEFERENCE = 0.1
+_AMENDED_BY = 1.0  # seconds; more than a copy gains on the wire
 _MAX_FLIGHTS = 4096
 _MAX_REFUSALS = 4096
 _MAX_COMPARED = 4096
@@ -100,6 +101,12 @@ class Knowledge:
         if not old or (fact.replaces(old) and not echo):
             record = _Record(fact.value, time.time() - fact.age, fact.lasting, fact.stretch)
             self._table.put(fact.key, wire.encode(record))
+
+    def amend(self, fact: Fact, value: bytes) -> Fact:
+        """Corrects a fact's value. It becomes just young enough to replace the other copies."""
+        amended = msgspec.structs.replace(fact, value=value, age=max(0, fact.age - _AMENDED_BY))
+        self.learn(amended)
+        return amended
 
     def purge(self, key: str) -> None:
         """On this node. A remembered miss goes too."""

@@ -4,8 +4,11 @@ import asyncio
 import io
 import logging
 import math
+import time
 from collections import OrderedDict
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 from p2pimg.cluster.facts import Fact, Publish
 from p2pimg.cluster.leases import Locate
@@ -15,20 +18,30 @@ from p2pimg.oci.errors import Corrupt, Denied, Error, NotFound, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import MAX_MANIFEST_BYTES, Descriptor, Manifest
 from p2pimg.oci.reference import Repository
-from p2pimg.pull.access import Access, Gate, item_fact, manifest_key, tag_key
+from p2pimg.pull.access import Access, Gate, descriptor_of, item_fact, manifest_key, tag_key
 from p2pimg.pull.evicted import Evicted
 from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.pull.origin import Origin
+from p2pimg.pull.signatures import Misses, is_signature_tag
 from p2pimg.transfer.parts import Parts
+from p2pimg.upstream.blobs import HABIT_SECONDS
+from p2pimg.upstream.client import Answer
+from p2pimg.upstream.recent import Recent
 
 log = logging.getLogger(__name__)
 
 _MEMORY = 8 << 20
 _HOLDERS_TRIED = 4
+_MAX_LAST_TAGS = 1024
 
 
 class GetManifest(Call[bytes]):
     digest: Digest
+
+
+@dataclass(slots=True)
+class _Registry:
+    answers_heads_until: float = 0.0
 
 
 class Manifests:
@@ -36,38 +49,73 @@ class Manifests:
         self._parts, self._knowledge, self._gate, self._origin = parts, knowledge, gate, origin
         self._bodies: OrderedDict[Digest, bytes] = OrderedDict()
         self._bytes = 0
+        self._last_tags: dict[tuple[Repository, Digest], str] = {}  # for registries that serve only by tag
+        self._registries: Recent[str, _Registry] = Recent(_Registry, 1024)
+        self._misses = Misses(parts, gate)
         self.evicted = Evicted()
         self.relayed: set[Digest] = set()  # being stored, and to be had from a coordinator anyway
         parts.network.handlers.add(GetManifest, self._on_get)
 
-    async def resolve(self, access: Access, target: Digest | str) -> tuple[Descriptor, Access]:
+    async def resolve(
+        self, access: Access, target: Digest | str, *, to_read: bool = False
+    ) -> tuple[Descriptor, Access]:
         repository = access.repository
 
         async def probe(login: Login) -> tuple[Descriptor, float]:
-            answer = await self._origin.ask("head_manifest", repository, target, login)
+            answer = await self._ask_registry(repository, target, login, to_read)
             digest = answer.descriptor.digest
-            if not answer.manifest and not await self._head_is_proof(repository, digest):
-                answer = await self._origin.ask("get_manifest", repository, digest, login)
             if answer.manifest:
-                await self.keep(digest, answer.manifest.body)
-                key = _body_key(digest)
-                self._parts.coordinators.tell(key, Publish([Fact(key, answer.manifest.body)]))
+                await self.share(digest, answer.manifest.body)
             if not isinstance(target, Digest):
                 await self._knowledge.publish(item_fact(manifest_key(repository, digest), answer.descriptor))
             return answer.descriptor, answer.login_age
 
         if isinstance(target, Digest):
             self.evicted.check(target)
-            return await self._gate.admit(access, manifest_key(repository, target), probe)
-        descriptor, access = await self._gate.admit(access, tag_key(repository, target), probe)
+            descriptor, access = await self._gate.admit(access, manifest_key(repository, target), probe)
+            return self._corrected(descriptor), access
+        key = tag_key(repository, target)
+        admit = partial(self._gate.admit, access, key, probe)
+        descriptor, access = await (
+            self._misses.remembering(access, key, admit) if is_signature_tag(target) else admit()
+        )
         self.evicted.check(descriptor.digest)
-        key = manifest_key(repository, descriptor.digest)
-        if not self._knowledge.get(
-            key
-        ):  # a runtime asks by digest next, and that must work after a restart too
-            tag = self._knowledge.get(tag_key(repository, target))
-            self._knowledge.learn(item_fact(key, descriptor, lasting=bool(tag and tag.lasting)))
+        descriptor, tag = self._corrected(descriptor), self._knowledge.get(key)
+        self._last_tags[repository, descriptor.digest] = target
+        if len(self._last_tags) > _MAX_LAST_TAGS:
+            del self._last_tags[next(iter(self._last_tags))]
+        # A runtime asks by digest next, and that must work after a restart too.
+        by_digest = item_fact(
+            manifest_key(repository, descriptor.digest), descriptor, lasting=bool(tag and tag.lasting)
+        )
+        known = self._knowledge.get(by_digest.key)
+        if not known or (known.value and known.value != by_digest.value):
+            self._knowledge.learn(by_digest)
         return descriptor, access
+
+    async def _ask_registry(self, repository: Repository, target: str, login: Login, to_read: bool) -> Answer:
+        """With a HEAD, which spends no quota, where that is enough."""
+        registry = self._registries[repository.registry]
+        # A signature is always fetched next, and most are missing, which one GET shows as well as a HEAD.
+        if not is_signature_tag(target):
+            try:
+                answer = await self._origin.ask("head_manifest", repository, target, login)
+            except NotFound:
+                # Some registries have manifests only for a GET, which is all that CRI-O and podman send.
+                if not to_read and time.monotonic() < registry.answers_heads_until:
+                    raise
+            else:
+                registry.answers_heads_until = time.monotonic() + HABIT_SECONDS
+                if answer.manifest or await self._head_is_proof(repository, answer.descriptor.digest):
+                    return answer
+        return await self._origin.ask("get_manifest", repository, target, login)
+
+    def _corrected(self, descriptor: Descriptor) -> Descriptor:
+        """A size from a HEAD is only the registry's word. The manifest itself knows better."""
+        if (body := self._bodies.get(descriptor.digest)) is not None:
+            return replace(descriptor, size=len(body))
+        blob = self._parts.cache.finished(descriptor.digest)
+        return replace(descriptor, size=blob.size) if blob and not blob.borrowed else descriptor
 
     async def _head_is_proof(self, repository: Repository, digest: Digest) -> bool:
         """A tenant's own registry could claim any digest, and so get another's manifest from the cache."""
@@ -78,7 +126,7 @@ class Manifests:
         return bool(sent_before and sent_before.value)
 
     async def get(self, access: Access, target: Digest | str) -> Manifest:
-        descriptor, access = await self.resolve(access, target)
+        descriptor, access = await self.resolve(access, target, to_read=True)
         digest = descriptor.digest
         body = await self.held(digest)
         if body is None:
@@ -91,6 +139,14 @@ class Manifests:
         elif not self._parts.cache.finished(digest):
             await self.keep(digest, body)
         manifest = Manifest(digest, descriptor.media_type, body)
+        if _is_mislabelled(manifest) or descriptor.size != len(body):
+            manifest = replace(manifest, media_type=manifest.own_media_type() or manifest.media_type)
+            keys = [manifest_key(access.repository, digest)]
+            keys += [] if isinstance(target, Digest) else [tag_key(access.repository, target)]
+            for fact in filter(None, map(self._knowledge.get, keys)):
+                if fact.value and descriptor_of(fact).digest == digest:
+                    value = item_fact(fact.key, manifest.descriptor).value
+                    self._parts.coordinators.tell(fact.key, Publish([self._knowledge.amend(fact, value)]))
         self.evicted.saw(manifest)
         return manifest
 
@@ -130,6 +186,32 @@ class Manifests:
         except Error as error:
             log.debug("a manifest is kept in memory only", extra={"digest": digest, "error": str(error)})
 
+    async def share(self, digest: Digest, body: bytes) -> None:
+        """Keeps a manifest that came from the registry, and gives it to the coordinators."""
+        await self.keep(digest, body)
+        key = _body_key(digest)
+        self._parts.coordinators.tell(key, Publish([Fact(key, body)]))
+
+    async def find(self, digest: Digest) -> bytes | None:
+        """From this node or another, which this node then keeps too. No check of access."""
+        if (body := await self.held(digest)) is not None:
+            return body
+        if (body := await self._from_holders(digest)) is not None:
+            await self.keep(digest, body)
+        return body
+
+    async def _from_registry(self, repository: Repository, digest: Digest, login: Login) -> bytes:
+        try:
+            answer = await self._origin.ask("get_manifest", repository, digest, login)
+        except (Denied, NotFound):
+            if not (tag := self._last_tags.get((repository, digest))):
+                raise
+            answer = await self._origin.ask("get_manifest", repository, tag, login)
+            if answer.descriptor.digest != digest:
+                raise
+        assert answer.manifest
+        return answer.manifest.body
+
     async def _fetch(self, access: Access, digest: Digest) -> bytes:
         key = _body_key(digest)
         error: Error = NotFound(f"no manifest {digest}")
@@ -138,9 +220,7 @@ class Manifests:
             async def check(login: Login = login) -> Fact:
                 body = await self._from_holders(digest)
                 if body is None:
-                    answer = await self._origin.ask("get_manifest", access.repository, digest, login)
-                    assert answer.manifest
-                    body = answer.manifest.body
+                    body = await self._from_registry(access.repository, digest, login)
                 return Fact(key, body)
 
             asker = f"{access.repository}/{self._gate.fingerprint(login)}"
@@ -181,6 +261,11 @@ class Manifests:
             self._bytes += len(body) + 256
             while self._bytes > _MEMORY:
                 self._bytes -= len(self._bodies.popitem(last=False)[1]) + 256
+
+
+def _is_mislabelled(manifest: Manifest) -> bool:
+    """Whether a HEAD called it something else than it calls itself. Searching first spares most the parse."""
+    return manifest.media_type.encode() not in manifest.body and manifest.own_media_type() is not None
 
 
 def _body_key(digest: Digest) -> str:

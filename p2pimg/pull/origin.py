@@ -39,9 +39,12 @@ class Origin:
         self._parts = parts
         parts.network.handlers.add(AskUpstream, self._on_ask)
 
-    async def ask(self, request: Request, repository: Repository, target: str, login: Login) -> Answer:
+    async def ask(
+        self, request: Request, repository: Repository, target: str, login: Login, likely_size: int = 0
+    ) -> Answer:
+        """`likely_size` is taken for a blob whose size the registry does not tell."""
         try:
-            return await self._ask_directly(request, repository, target, login)
+            return await self._ask_directly(request, repository, target, login, likely_size)
         except Unavailable:
             call = AskUpstream(request, repository.registry, repository.name, str(target))
             for member in [] if login else stand_ins(self._parts, str(repository)):
@@ -53,19 +56,21 @@ class Origin:
                 return Answer(Descriptor(got.digest, got.size, got.media_type), manifest, got.login_age)
             raise
 
-    async def measure(self, repository: Repository, digest: Digest, login: Login) -> Answer:
+    async def measure(self, repository: Repository, digest: Digest, login: Login, likely_size: int) -> Answer:
         """A blob's size from a GET, for when a HEAD's is in doubt."""
         age = self._parts.policy.max_token_age
         return await self._parts.upstreams.head_blob(
-            repository, digest, login, max_token_age=age, by_get=True
+            repository, digest, login, max_token_age=age, by_get=True, likely_size=likely_size
         )
 
     async def _ask_directly(
-        self, request: Request, repository: Repository, target: str, login: Login
+        self, request: Request, repository: Repository, target: str, login: Login, likely_size: int = 0
     ) -> Answer:
         upstreams, age = self._parts.upstreams, self._parts.policy.max_token_age
         if request == "head_blob":
-            return await upstreams.head_blob(repository, Digest(target), login, max_token_age=age)
+            return await upstreams.head_blob(
+                repository, Digest(target), login, max_token_age=age, likely_size=likely_size
+            )
         ask = upstreams.head_manifest if request == "head_manifest" else upstreams.get_manifest
         return await ask(repository, parse_target(target), login, max_token_age=age)
 

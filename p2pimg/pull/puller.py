@@ -19,6 +19,7 @@ from p2pimg.pull.knowledge import Knowledge
 from p2pimg.pull.manifests import Manifests
 from p2pimg.pull.origin import Origin
 from p2pimg.pull.prefetch import Prefetcher
+from p2pimg.pull.signatures import Referrers
 from p2pimg.store.content import ContentStore
 from p2pimg.store.files import Extent
 from p2pimg.transfer.parts import Parts
@@ -40,6 +41,7 @@ class Puller:
         self.knowledge.trails = self.transfers.trails
         origin = Origin(parts)
         self.manifests = Manifests(parts, self.knowledge, self.gate, origin)
+        self.referrers = Referrers(parts, self.gate, self.manifests.share, self.manifests.find)
         self.blobs = Blobs(parts, self.gate, origin, self.transfers, content)
         self.announcer = Announcer(parts, self.knowledge, self.transfers, node)
         self.announcer.can_wait = self.manifests.relayed
@@ -64,6 +66,11 @@ class Puller:
         layers = self._prefetcher.layers_after(access.repository, digest)
         admitted = self.blobs.admission.admit(access, digest, size, layers, fetch=to_read)
         return await self._pulls.finding(access.repository, digest, to_read, admitted)
+
+    def listed_size(self, access: Access, digest: Digest) -> int | None:
+        """What a manifest says of a blob, for a client that has been let into the repository before."""
+        size = self._prefetcher.likely_size(access.repository, digest)
+        return size if size and self.gate.was_granted(access) else None
 
     def read_blob(
         self, access: Access, blob: Descriptor, start: int, stop: int

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 
+from p2pimg.oci.chunks import MAX_BLOB
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.login import Login
@@ -20,6 +21,7 @@ MAX_FRUITLESS_TRIES = 4
 IGNORES_RANGE_SECONDS = 600.0  # not for good: a pull-through cache honours Range once it holds the blob
 HABIT_SECONDS = 600.0  # for which a registry that refused a HEAD is not sent one
 HEAD_UNSUPPORTED = (405, 501)
+_NO_RANGE = (400, 416, 501)
 HEAD_BYTES = 16 << 10
 
 # Hears that a registry is sending a blob, before the caller has a byte of it. It gets the blob's first
@@ -35,31 +37,73 @@ async def measure(
     max_token_age: float,
     *,
     by_get: bool = False,
+    likely_size: int = 0,
 ) -> tuple[int, Granted]:
-    """The blob's size, from a HEAD or else from a GET of its first byte."""
+    """The blob's size: from a HEAD, else a GET of its first byte, else `likely_size`, else by counting."""
     habits, path = requester.habits[call.endpoint], f"blobs/{digest}"
-    refused = False
     habits.refuses_blob_head &= time.monotonic() < habits.refuses_blob_head_until
+    refused = False
     if not by_get and not habits.refuses_blob_head:
         # ECR Public gives 401 to every HEAD, and a blob host 403 if its URL is signed for GET alone.
         # Harbor's proxy cache gives 404 for a blob that it has yet to fetch.
-        tolerate = (400, 401, 403, 404, *HEAD_UNSUPPORTED)
+        tolerate = (400, 401, 403, 404, 500, *HEAD_UNSUPPORTED)
         granted = await requester.request(call, "HEAD", path, login, {}, max_token_age, tolerate)
         await granted.reply.skip()
         length = granted.reply.length
         if granted.reply.status == 200 and length is not None and digest.allows(length):
             return length, granted
-        refused = granted.reply.status not in (200, 404)
-    call = replace(call, kind="blob_get")
-    granted = await requester.request(call, "GET", path, login, {"Range": "bytes=0-0"}, max_token_age, (416,))
-    await granted.reply.skip()
-    size = 0 if granted.reply.status == 416 else _extent(granted.reply)[1]
+        if granted.reply.status == 200 and likely_size:
+            return likely_size, granted
+        refused = granted.reply.status not in (200, 404, 500)
+    granted = await _get(
+        requester, replace(call, kind="blob_get"), digest, login, max_token_age, 0, "bytes=0-0"
+    )
+    reply = granted.reply
+    size = _extent(reply)[1]
+    if size is None and likely_size:
+        size = likely_size
+    elif size is None and reply.status == 200:
+        size = await _count(reply)
+    await reply.skip()
     if size is None:
-        raise Unavailable(f"{granted.reply.host} does not tell the size of {digest}")
-    _check_size(granted.reply, digest, size)
+        raise Unavailable(f"{reply.host} does not tell the size of {digest}")
+    _check_size(reply, digest, size)
     if refused:
         habits.refuses_blob_head, habits.refuses_blob_head_until = True, time.monotonic() + HABIT_SECONDS
     return size, granted
+
+
+async def _get(
+    requester: Requester,
+    call: Call,
+    digest: Digest,
+    login: Login,
+    max_token_age: float,
+    start: int,
+    span: str,
+) -> Granted:
+    """`span` is a Range header from `start`, or empty. A registry that rejects it is asked for everything."""
+    path = f"blobs/{digest}"
+    if span:
+        granted = await requester.request(call, "GET", path, login, {"Range": span}, max_token_age, _NO_RANGE)
+        size = _extent(granted.reply)[1]
+        is_past_end = granted.reply.status == 416 and size is not None and start >= size
+        if granted.reply.status not in _NO_RANGE or is_past_end:
+            return granted
+        await granted.reply.skip()
+    return await requester.request(call, "GET", path, login, {}, max_token_age)
+
+
+async def _count(reply: Reply) -> int:
+    size = 0
+    try:
+        while data := await reply.read():
+            if (size := size + len(data)) > MAX_BLOB:
+                raise Unavailable(f"{reply.host} sends a blob of over 1 TiB")
+            await reply.permit.pace(len(data))
+    finally:
+        reply.close()
+    return size
 
 
 def _check_size(reply: Reply, digest: Digest, size: int) -> None:
@@ -70,7 +114,7 @@ def _check_size(reply: Reply, digest: Digest, size: int) -> None:
 
 def _extent(reply: Reply) -> tuple[int | None, int | None]:
     """Where in the blob the body starts, and the blob's size."""
-    if reply.status == 200:
+    if reply.status == 200 and "Content-Range" not in reply.headers:
         return 0, reply.length
     return parse_content_range(reply.headers.get("Content-Range"))
 
@@ -196,13 +240,22 @@ class BlobStream:
         habits, is_spare = self._requester.habits[call.endpoint], self._urgency is Urgency.SPARE
         if is_spare and time.monotonic() < habits.ignores_range_until:
             raise NoSpare(f"{self._repository.registry} ignores Range")
-        call, headers = replace(call, size=self._likely_size), self._range()
-        granted = await self._requester.request(
-            call, "GET", f"blobs/{self._digest}", self._login, headers, self._max_token_age, (416,)
+        call = replace(call, size=self._likely_size)
+        granted = await _get(
+            self._requester,
+            call,
+            self._digest,
+            self._login,
+            self._max_token_age,
+            self._position,
+            self._range(),
         )
         reply = granted.reply
         first, size = _extent(reply)
-        size = self._known_size if size is None else size
+        if reply.status == 206 and "Content-Range" not in reply.headers:
+            first = self._position  # containerd assumes so too, and the digest will tell
+        if size is None:  # a chunked body
+            size = self._known_size if self._known_size is not None else self._likely_size or None
         if size is None:
             # Asking on the side would need a second permit, so ask first and then start again.
             reply.close()
@@ -218,7 +271,7 @@ class BlobStream:
             reply.close(keep=False)
             raise Unavailable(f"{reply.host} sent the wrong part or size of {self._digest}")
         is_part = self._position > 0 or (self._stop is not None and self._stop < size)
-        if reply.status == 200 and is_part:
+        if reply.status == 200 and is_part and "Content-Range" not in reply.headers:
             habits.ignores_range_until = time.monotonic() + IGNORES_RANGE_SECONDS
             if is_spare:
                 reply.close(keep=False)
@@ -228,7 +281,7 @@ class BlobStream:
         self._hold_until = self._position + self._unwanted
         return size, granted.login_age
 
-    def _range(self) -> dict[str, str]:
+    def _range(self) -> str:
         if self._stop is not None and self._stop != self._known_size:
-            return {"Range": f"bytes={self._position}-{max(self._position, self._stop - 1)}"}
-        return {"Range": f"bytes={self._position}-"} if self._position else {}
+            return f"bytes={self._position}-{max(self._position, self._stop - 1)}"
+        return f"bytes={self._position}-" if self._position else ""

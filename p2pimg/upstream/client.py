@@ -17,6 +17,7 @@ from p2pimg.oci.manifest import (
     MAX_MANIFEST_BYTES,
     OCI_INDEX,
     OCI_MANIFEST,
+    SIGNED_SCHEMA_1,
     Descriptor,
     Manifest,
     is_media_type,
@@ -35,6 +36,7 @@ MAX_LIST_BYTES = 16 << 20
 
 _ACCEPT = {"Accept": ", ".join((*MANIFEST_TYPES, "application/vnd.oci.artifact.manifest.v1+json", "*/*"))}
 _LIST_PATH = re.compile(r"(?:tags/list|referrers/[a-z0-9]+:[0-9a-f]+)(?:\?.*)?", re.DOTALL)
+_TRY_A_GET = (400, 403, *HEAD_UNSUPPORTED)  # CRI-O sends no HEAD, so a registry may never have met one
 _VAGUE_TYPES = ("", "text/plain", "application/json", "application/octet-stream", "binary/octet-stream")
 
 
@@ -52,6 +54,7 @@ class Listing:
     body: bytes
     link: str | None  # the Link header, as sent
     filters_applied: str | None
+    login_age: float = 0
 
 
 class Upstreams:
@@ -83,12 +86,19 @@ class Upstreams:
 
         async def attempt(call: Call) -> Answer:
             granted = await self._requester.request(
-                call, "HEAD", f"manifests/{target}", login, _ACCEPT, max_token_age, HEAD_UNSUPPORTED
+                call, "HEAD", f"manifests/{target}", login, _ACCEPT, max_token_age, _TRY_A_GET
             )
             reply = granted.reply
             await reply.skip()
             digest = target if isinstance(target, Digest) else _stated_digest(reply)
-            if reply.status != 200 or not digest or not reply.length or _stated_type(reply) in _VAGUE_TYPES:
+            if reply.status == 200 and _stated_type(reply) == SIGNED_SCHEMA_1:
+                raise _schema_1(repository, target)
+            if (
+                reply.status != 200
+                or not digest
+                or not reply.length
+                or _stated_type(reply) not in MANIFEST_TYPES
+            ):
                 return await self._get(replace(call, kind="manifest_get"), target, login, max_token_age)
             if reply.length > MAX_MANIFEST_BYTES:
                 raise _too_large(repository, target)
@@ -115,9 +125,11 @@ class Upstreams:
         if body is None:
             raise _too_large(call.repository, target)
         digest = target if isinstance(target, Digest) else _stated_digest(reply) or Digest.of(body)
+        manifest = Manifest(digest, _media_type(reply, body), body)
+        if manifest.media_type == SIGNED_SCHEMA_1:
+            raise _schema_1(call.repository, target)
         if not digest.matches(body):
             raise Unavailable(f"{reply.host} sent a manifest that does not match its digest, {digest}")
-        manifest = Manifest(digest, _media_type(reply, body), body)
         return Answer(manifest.descriptor, manifest, granted.login_age)
 
     async def head_blob(
@@ -128,14 +140,24 @@ class Upstreams:
         *,
         max_token_age: float,
         by_get: bool = False,
+        likely_size: int = 0,
     ) -> Answer:
-        """`by_get` asks for the blob's first byte instead, since some registries' HEADs are wrong."""
+        """`by_get` asks for the blob's first byte instead, since some registries' HEADs are wrong.
+
+        `likely_size` is taken if the registry has the blob and tells no size.
+        """
         size, granted = await self._requester.first_answer(
             repository,
             "blob_head",
             Urgency.METADATA,
             lambda call: measure(
-                self._requester_for(repository), call, digest, login, max_token_age, by_get=by_get
+                self._requester_for(repository),
+                call,
+                digest,
+                login,
+                max_token_age,
+                by_get=by_get,
+                likely_size=likely_size,
             ),
         )
         return Answer(Descriptor(digest, size), None, granted.login_age)
@@ -155,8 +177,8 @@ class Upstreams:
     ) -> BlobStream:
         """For `async with`. `stop` is exclusive, and may lie beyond the blob's end.
 
-        `likely_size` only sets the request's place in the budget's queue. `on_blob_read` does not hear
-        of a sample, whose bytes go into no blob.
+        `likely_size` sets the request's place in the budget's queue, and is taken if the registry tells no
+        size. `on_blob_read` does not hear of a sample, whose bytes go into no blob.
         """
         requester = self._requester_for(repository)
         stream = BlobStream(
@@ -179,7 +201,7 @@ class Upstreams:
         async def attempt(call: Call) -> Listing:
             accept = {"Accept": f"application/json, {OCI_INDEX}"}
             granted = await self._requester.request(
-                call, "GET", path, login, accept, max_token_age, (400, *HEAD_UNSUPPORTED)
+                call, "GET", path, login, accept, max_token_age, (400, 406, *HEAD_UNSUPPORTED)
             )
             reply = granted.reply
             body = await reply.body(MAX_LIST_BYTES)
@@ -193,6 +215,7 @@ class Upstreams:
                 body,
                 reply.headers.get("Link"),
                 reply.headers.get("OCI-Filters-Applied"),
+                granted.login_age,
             )
 
         return await self._requester.first_answer(repository, "list", Urgency.METADATA, attempt)
@@ -201,6 +224,8 @@ class Upstreams:
 class _Shape(msgspec.Struct, rename="camel"):
     media_type: str | None = None
     manifests: msgspec.Raw = msgspec.Raw()
+    fs_layers: msgspec.Raw = msgspec.Raw()  # schema 1
+    signatures: msgspec.Raw = msgspec.Raw()
 
 
 def _media_type(reply: Reply, body: bytes) -> str:
@@ -209,6 +234,8 @@ def _media_type(reply: Reply, body: bytes) -> str:
         shape = msgspec.json.decode(body, type=_Shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise Unavailable(f"{reply.host} sent something that is not a manifest") from None
+    if len(shape.fs_layers) and len(shape.signatures):
+        return SIGNED_SCHEMA_1
     if (stated := _stated_type(reply)) not in _VAGUE_TYPES:
         return stated
     if shape.media_type and is_media_type(shape.media_type):
@@ -225,6 +252,14 @@ def _stated_digest(reply: Reply) -> Digest | None:
     with suppress(Invalid):
         return Digest(reply.headers.get("Docker-Content-Digest", ""))
     return None
+
+
+def _schema_1(repository: Repository, target: str) -> Invalid:
+    """Its digest leaves the signatures out, so its bytes can't be verified or shared by digest."""
+    problem = f"manifest {target} of {repository} is a signed Docker schema 1 manifest"
+    return Invalid(
+        f"{problem}: pull it from the registry, or push it again in a current format", "MANIFEST_INVALID"
+    )
 
 
 def _too_large(repository: Repository, target: str) -> Invalid:

@@ -21,6 +21,7 @@ from p2pimg.upstream.guard import Local, check_address
 SETTLE_SECONDS = 0.03  # for the other end to notice a close, before the next socket takes its place
 # aiohttp stops reading the socket at twice this. Joining larger reads costs more CPU than it saves.
 READ_BUFFER = 256 << 10
+_UNACKNOWLEDGED_MS = 10_000
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 
@@ -79,6 +80,14 @@ class GuardedResolver(aiohttp.ThreadedResolver):
         return results[::-1] if self._route.last_address_first else results
 
 
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A response may be long in coming, but a request that is not even acknowledged has met a dead path."""
+    made = socket.socket(*address[:3])
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+    return made
+
+
 class _Connector(aiohttp.TCPConnector):
     transport: asyncio.Transport | None = None
 
@@ -98,6 +107,7 @@ class Connection:
             use_dns_cache=False,
             happy_eyeballs_delay=None,  # a race would open two sockets on one permit
             keepalive_timeout=300,
+            socket_factory=_socket,
             ssl=route.tls or True,
         )
         self._session = aiohttp.ClientSession(

@@ -15,7 +15,8 @@ import msgspec
 
 from p2pimg.oci.errors import Invalid, Unavailable, quote
 from p2pimg.oci.login import ANONYMOUS, Login
-from p2pimg.oci.reference import DOCKER_HUB, parse_registry
+from p2pimg.oci.reference import DOCKER_HUB
+from p2pimg.upstream.docker_keys import keys_for
 from p2pimg.upstream.recent import Recent
 
 FILE_SECONDS = 1.0  # between looks at the file
@@ -35,7 +36,7 @@ class _Auth(msgspec.Struct):
     identitytoken: str | None = None
 
 
-class _File(msgspec.Struct, rename="camel"):
+class _File(msgspec.Struct, rename=lambda name: name.replace("_", "")):
     auths: dict[str, _Auth | None] | None = None
     cred_helpers: dict[str, str] | None = None
     creds_store: str | None = None
@@ -64,20 +65,18 @@ class DockerConfig:
         self._reading = asyncio.Lock()
         self._asked: Recent[str, _Asked] = Recent(_Asked, 256)
 
-    async def login_for(self, registry: str) -> Login:
+    async def login_for(self, registry: str, repository: str = "") -> Login:
         """Raises Invalid for a broken file, and Unavailable for a helper that fails."""
         async with self._reading:
             if time.monotonic() >= self._fresh_until:
                 self._file = await asyncio.to_thread(self._read)
                 self._fresh_until = time.monotonic() + FILE_SECONDS
         helpers, auths = self._file.cred_helpers or {}, self._file.auths or {}
-        helper_key = next((key for key in helpers if _registry_of(key) == registry), None)
+        helper_key = next(iter(keys_for(helpers, registry, repository)), None)
         helper = self._file.creds_store if helper_key is None else helpers[helper_key]
         if helper and (login := await self._from_helper(helper, registry)):
             return login
-        keys = sorted(
-            (key for key in auths if _registry_of(key) == registry), key=lambda key: key != registry
-        )
+        keys = keys_for(auths, registry, repository)
         return next(filter(None, (self._decode(key, auths[key] or _Auth()) for key in keys)), ANONYMOUS)
 
     def forget(self, registry: str) -> None:
@@ -92,7 +91,7 @@ class DockerConfig:
                 raise Invalid(f"{self._path} is over {MAX_BYTES >> 20} MiB, too large for a Docker config")
             is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = data.decode("utf-16" if is_wide else "utf-8-sig")
-            return msgspec.json.decode(text.strip() or "{}", type=_File)
+            return msgspec.convert(_fold_fields(msgspec.json.decode(text.strip() or "{}")), _File)
         except FileNotFoundError:
             return _File()
         except OSError as error:
@@ -134,12 +133,16 @@ class DockerConfig:
             return asked.outcome
 
 
-def _registry_of(key: str) -> str | None:
-    """Keys are host names, or URLs from older clients. One that names a repository matches no registry."""
-    host, _, path = key.strip().rpartition("://")[2].partition("/")
-    with suppress(Invalid):
-        return parse_registry(host) if "://" in key or path.strip("/") in ("", "v1", "v2") else None
-    return None
+def _fold_fields(document: object) -> object:
+    """Go matches JSON field names in any letter case, so `identityToken` is `identitytoken`."""
+
+    def fold(value: object) -> object:
+        return {name.lower(): item for name, item in value.items()} if isinstance(value, dict) else value
+
+    top = fold(document)
+    if isinstance(top, dict) and isinstance(auths := top.get("auths"), dict):
+        top["auths"] = {key: fold(entry) for key, entry in auths.items()}
+    return top
 
 
 async def _run(program: str, server: str) -> Login:

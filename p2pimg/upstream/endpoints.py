@@ -10,13 +10,15 @@ from pathlib import Path
 from yarl import URL
 
 from p2pimg.oci.errors import Forbidden, Invalid, quote
-from p2pimg.oci.login import ANONYMOUS, Login
+from p2pimg.oci.login import ANONYMOUS, HostLogins, Login
 from p2pimg.oci.model import HUB
 from p2pimg.oci.reference import DOCKER_HUB, Repository
 from p2pimg.upstream.certificates import Tls
 from p2pimg.upstream.guard import Local, check_address, locality
 
 Origin = tuple[str, str, int]
+
+_SAME_LOGIN = "#same-login"  # ends an --upstream URL that may be sent the registry's logins
 
 
 def origin_of(url: URL) -> Origin:
@@ -35,12 +37,13 @@ class Endpoint:
     registry: str
     root: URL  # up to the repository's name, such as https://host/v2 or https://host/v2/project
     named: bool  # by the operator, rather than by a client's `ns`
-    # The rest is set only for an endpoint that comes from the settings of the node's container runtime.
+    # The next five are set only for an endpoint that comes from the settings of the node's container runtime.
     inherited: bool = False
     resolves: bool = True  # False: it may be asked by digest, and is not trusted to say what a tag means
     tls: Tls = field(default_factory=Tls)
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # sent to this origin only
     login: Login = ANONYMOUS  # the runtime's own login for this host
+    takes_registry_login: bool = True  # False: another host, such as a cache in front of the registry
 
     @classmethod
     def parse(cls, registry: str, text: str, *, named: bool = True) -> Endpoint:
@@ -70,6 +73,19 @@ class Endpoint:
             encoded=True,
         )
 
+    @property
+    def is_registry_host(self) -> bool:
+        """Whether its host is the one that the registry is named after."""
+        host = "registry-1.docker.io" if self.registry == DOCKER_HUB else self.registry
+        return authority(self.root) in (host, host.removesuffix(":443"))
+
+    def login_from(self, offered: Login) -> Login:
+        """What may be sent to this host, of all that a request was given."""
+        by_host = dict(offered.by_host) if isinstance(offered, HostLogins) else {}
+        if own := by_host.get(authority(self.root)):
+            return own
+        return Login(offered.username, offered.secret) if self.takes_registry_login else ANONYMOUS
+
     def may_answer(self, path: str) -> bool:
         """Whether it may be asked for `path`, such as `manifests/latest`. Only a digest has a colon."""
         return self.resolves or ":" in path.partition("?")[0]
@@ -79,6 +95,17 @@ class Endpoint:
         parts = self.root.parts
         project = parts[parts.index("v2") + 1 :] if "v2" in parts else ()
         return f"repository:{'/'.join((*project, repository.name))}:pull"
+
+
+def _listed(registry: str, urls: Sequence[str]) -> list[Endpoint]:
+    """A registry's login is for its own host or, if that is not listed, for the last URL."""
+    endpoints = [Endpoint.parse(registry, url) for url in urls]
+    homes = [endpoint for endpoint in endpoints if endpoint.is_registry_host] or endpoints[-1:]
+    hosts = {authority(home.root) for home in homes}
+    return [
+        replace(e, takes_registry_login=authority(e.root) in hosts or url.strip().endswith(_SAME_LOGIN))
+        for e, url in zip(endpoints, urls, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -92,7 +119,7 @@ class UpstreamRules:
     _named: Mapping[str, Sequence[Endpoint]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        named = {name: [Endpoint.parse(name, url) for url in urls] for name, urls in self.urls.items()}
+        named = {name: _listed(name, urls) for name, urls in self.urls.items()}
         object.__setattr__(self, "_named", named)
 
     def update(self, urls: Mapping[str, Sequence[str]], allow: Sequence[str], allow_local: bool) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from p2pimg.oci.errors import Denied, Error, NotFound, Unavailable
-from p2pimg.oci.login import Login
+from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.reference import Repository
 from p2pimg.upstream.connection import basic
 from p2pimg.upstream.endpoints import Endpoint, UpstreamRules, origin_of
@@ -17,12 +17,14 @@ from p2pimg.upstream.lanes import NoSpare
 from p2pimg.upstream.permits import Urgency
 from p2pimg.upstream.recent import Recent
 from p2pimg.upstream.tokens import Token, Tokens
-from p2pimg.upstream.wire import Call, Patience, Reply, Request, Throttled, Transient, Wire
+from p2pimg.upstream.wire import Call, Interrupted, Patience, Reply, Request, Throttled, Transient, Wire
 
 T = TypeVar("T")
 
 REST_SECONDS = 30.0  # how long a URL that failed is tried last
 MAX_LOGINS = 4  # for one request
+_MAX_TRIES = 5  # as many as containerd makes
+_PING_AGAIN_SECONDS = 60.0
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class Habits:
     ignores_range_until: float = 0.0
     refuses_blob_head: bool = False
     refuses_blob_head_until: float = 0.0
+    pinged: float = -math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +71,7 @@ class Requester:
             for endpoint in order:
                 call = Call(endpoint, repository, kind, urgency, has_alternative=endpoint != order[-1])
                 try:
-                    return await self._twice(attempt, call)
+                    return await self._with_retries(attempt, call)
                 except Throttled as error:
                     throttled.append(endpoint)
                     self._rest(endpoint, error.retry_after or REST_SECONDS)
@@ -86,10 +89,16 @@ class Requester:
                 raise NoSpare(f"{repository.registry} is throttling")
             await asyncio.sleep(self.patience.retry)
 
-    async def _twice(self, attempt: Callable[[Call], Awaitable[T]], call: Call) -> T:
-        try:
-            return await attempt(call)
-        except Transient:
+    async def _with_retries(self, attempt: Callable[[Call], Awaitable[T]], call: Call) -> T:
+        """The same failure twice in a row is final, unless it is an interruption and no other URL is left."""
+        previous = None
+        for _ in range(1 if call.has_alternative else _MAX_TRIES - 1):
+            try:
+                return await attempt(call)
+            except Transient as error:
+                if str(error) == previous and not isinstance(error, Interrupted):
+                    raise
+                previous = str(error)
             await asyncio.sleep(self.patience.retry)
         return await attempt(call)
 
@@ -110,7 +119,10 @@ class Requester:
         if not call.endpoint.may_answer(path):
             raise NotFound(f"no host that may resolve tags knows {call.repository}/{path}")
         request = Request(method, call.endpoint.url(call.repository, path), headers)
+        login = call.endpoint.login_from(login)
         granted = await self._log_in(call, request, login, max_token_age)
+        if granted.reply.status == 401 and granted.reply.origin != origin_of(call.endpoint.root):
+            granted = replace(granted, reply=await self._answer_other_host(call, request, granted.reply))
         reply = granted.reply
         if reply.status in (200, 206, *tolerate):
             return granted
@@ -122,8 +134,42 @@ class Requester:
         if reply.status in (401, 403) and is_home:
             raise Denied(f"{reply.host} refuses {'this login' if login else 'anonymous pulls'} for {what}")
         # A blob host's refusal says nothing of the login. Its signed URL may have expired in the queue.
-        kind = Transient if reply.status >= 500 or reply.status == 408 or not is_home else Unavailable
-        raise kind(f"{reply.host} answered {reply.status} for {what}")
+        kind = Transient if reply.status >= 500 or not is_home else Unavailable
+        raise (Interrupted if reply.status == 408 else kind)(
+            f"{reply.host} answered {reply.status} for {what}"
+        )
+
+    async def _answer_other_host(self, call: Call, request: Request, reply: Reply) -> Reply:
+        """A redirect has led to another registry. No login is meant for it, so its token is anonymous."""
+        call, issued_after = replace(call, redirected_to=reply.origin), -math.inf
+        for _ in range(2):  # the token in hand may have run out
+            challenge = parse_challenge(reply.headers.getall("WWW-Authenticate", ()))
+            if reply.status != 401 or not challenge or challenge.scheme != "bearer":
+                break
+            await reply.skip()
+            challenge = replace(challenge, scope=challenge.scope or call.endpoint.scope(call.repository))
+            try:
+                token = await self._tokens.get(call, ANONYMOUS, challenge, issued_after)
+            except Denied as error:  # no verdict on the client's login
+                raise Unavailable(str(error)) from None
+            redirected = replace(request, url=reply.url)
+            reply = await self._wire.send(call, _authorize(redirected, ANONYMOUS, challenge, token))
+            issued_after = time.monotonic()
+            if reply.origin != call.redirected_to:
+                break
+        return reply
+
+    async def _ping(self, call: Call) -> Challenge | None:
+        """Some registries name their token service only at /v2/, which is where Docker and CRI-O look."""
+        root, habits = call.endpoint.root, self.habits[call.endpoint]
+        path = root.raw_path.partition("/v2/")[0].removesuffix("/v2") + "/v2/"
+        urgency = Urgency.SPARE if call.urgency is Urgency.SPARE else Urgency.METADATA
+        request = Request("GET", root.with_path(path, encoded=True))
+        reply = await self._wire.send(replace(call, kind="ping", urgency=urgency, size=0), request)
+        await reply.skip()
+        habits.pinged = time.monotonic()
+        is_home = reply.origin == origin_of(root)
+        return parse_challenge(reply.headers.getall("WWW-Authenticate", ())) if is_home else None
 
     async def _log_in(self, call: Call, request: Request, login: Login, max_token_age: float) -> Granted:
         began = time.monotonic()
@@ -144,9 +190,18 @@ class Requester:
 
         for logins_left in reversed(range(MAX_LOGINS)):
             reply = await self._wire.send(call, _authorize(request, login, challenge, token))
-            if reply.status not in (400, 401, 403) or reply.origin != origin_of(call.endpoint.root):
+            # Some registries hide a private repository behind a 404, and never challenge for it.
+            may_be_hidden = reply.status == 404 and login and not challenge
+            is_refusal = reply.status in (400, 401, 403) or may_be_hidden
+            if not is_refusal or reply.origin != origin_of(call.endpoint.root):
                 break
             offered = parse_challenge(reply.headers.getall("WWW-Authenticate", ()))
+            unexplained = (
+                not offered and not challenge and (reply.status == 401 or login) and reply.status != 400
+            )
+            if unexplained and time.monotonic() - habits.pinged > _PING_AGAIN_SECONDS:
+                await reply.skip()
+                offered = await self._ping(call)
             if offered:
                 habits.challenge = replace(offered, scope="")
             wanted = self._complete(offered, call) or challenge
@@ -171,8 +226,10 @@ class Requester:
 
     @staticmethod
     def _complete(challenge: Challenge | None, call: Call) -> Challenge | None:
-        if challenge and challenge.scheme == "bearer" and not challenge.scope:
-            return replace(challenge, scope=call.endpoint.scope(call.repository))
+        """Like containerd, this asks for the right to pull beside whatever the challenge names."""
+        scope = call.endpoint.scope(call.repository)
+        if challenge and challenge.scheme == "bearer" and ":pull" not in challenge.scope:
+            return replace(challenge, scope=f"{challenge.scope} {scope}".strip())
         return challenge
 
 

@@ -12,7 +12,7 @@ from p2pimg.oci.errors import Denied, Forbidden, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.stopwatch import stage
 from p2pimg.upstream.connection import basic
-from p2pimg.upstream.endpoints import Endpoint, authority
+from p2pimg.upstream.endpoints import Endpoint, Origin, authority
 from p2pimg.upstream.headers import Challenge
 from p2pimg.upstream.lanes import NoSpare
 from p2pimg.upstream.permits import Urgency
@@ -23,6 +23,7 @@ MAX_TOKENS = 2048
 MAX_ANSWER_BYTES = 1 << 18
 DEFAULT_LIFETIME = 60.0  # the token specification's
 
+_TAKES_GET_SECONDS = 600.0
 _TOKEN = re.compile(r"[!-~]{1,32768}")
 
 
@@ -41,6 +42,11 @@ class _Slot:
     failure: tuple[type[Denied | Unavailable], str, Challenge] | None = None
 
 
+@dataclass(slots=True)
+class _Service:
+    takes_get_until: float = 0.0
+
+
 class _Grant(msgspec.Struct):
     token: str | None = None
     access_token: str | None = None
@@ -50,7 +56,8 @@ class _Grant(msgspec.Struct):
 class Tokens:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
-        self._slots: Recent[tuple[Endpoint, str, Login], _Slot] = Recent(_Slot, MAX_TOKENS)
+        self._services: Recent[Endpoint, _Service] = Recent(_Service, 1024)
+        self._slots: Recent[tuple[Endpoint, Origin | None, str, Login], _Slot] = Recent(_Slot, MAX_TOKENS)
 
     def cached(self, call: Call, login: Login, issued_after: float) -> Token | None:
         token = self._slot(call, login).token
@@ -85,7 +92,7 @@ class Tokens:
             return slot.token
 
     def _slot(self, call: Call, login: Login) -> _Slot:
-        return self._slots[call.endpoint, call.repository.name, login]
+        return self._slots[call.endpoint, call.redirected_to, call.repository.name, login]
 
     async def _fetch(self, call: Call, login: Login, challenge: Challenge) -> Token:
         reply = await self._ask(call, login, challenge)
@@ -117,18 +124,35 @@ class Tokens:
         urgency = Urgency.SPARE if call.urgency is Urgency.SPARE else Urgency.METADATA
         call = replace(call, kind="token", urgency=urgency, size=0)
         fields = [("service", challenge.service)] if challenge.service else []
+        refusal = None
         if login and not login.username:
             fields += [("grant_type", "refresh_token"), ("refresh_token", login.secret)]
         else:
             query = fields + [("scope", scope) for scope in challenge.scope.split()]
+            query += [("account", login.username)] if login and login.username.isascii() else []
             url = realm.extend_query([pair for pair in query if pair not in realm.query.items()])
             headers = {"Authorization": basic(login.username, login.secret)} if login else {}
             reply = await self._wire.send(call, Request("GET", url, headers))
-            if not login or reply.status not in (400, 404, 405):
+            service = self._services[call.endpoint]
+            if reply.status == 200 and login:
+                service.takes_get_until = time.monotonic() + _TAKES_GET_SECONDS
+            # A 401 is a wrong password, or else a service that wants the POST, which containerd tries first.
+            is_verdict = reply.status == 401 and time.monotonic() < service.takes_get_until
+            if not login or is_verdict or reply.status not in (400, 401, 404, 405):
                 return reply
             await reply.skip()
+            refusal = reply if reply.status == 401 else None
             fields += [("grant_type", "password"), ("username", login.username), ("password", login.secret)]
         fields += [("scope", challenge.scope), ("client_id", "p2pimg")]
         form = urlencode(fields, errors="surrogateescape").encode()
         headers = {"Content-Type": "application/x-www-form-urlencoded"}
-        return await self._wire.send(call, Request("POST", realm, headers, form))
+        try:
+            reply = await self._wire.send(call, Request("POST", realm, headers, form))
+        except Unavailable:
+            if refusal:
+                return refusal
+            raise
+        if refusal and reply.status != 200:  # a service that takes no POST has given its verdict already
+            await reply.skip()
+            return refusal
+        return reply

@@ -39,6 +39,7 @@ class Patience:
     stall: float = 10.0  # with no byte
     small_body: float = 60.0  # a whole token, manifest or list
     retry: float = 0.1  # before trying again; doubles while a blob makes no progress
+    headers: float | None = None  # for a response to begin, if not `stall`: a cache may fetch a blob first
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class Call:
     urgency: Urgency
     has_alternative: bool  # then throttling leads to the next URL, rather than pausing the cluster
     size: int = 0  # of the blob to be read
+    redirected_to: Origin | None = None  # for a token that another host than the endpoint wants
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,13 +72,18 @@ class Transient(Unavailable):
     """Failed at once, in a way that is worth one more try."""
 
 
+class Interrupted(Transient):
+    """The server dropped the connection or answered 408, which containerd tries again several times."""
+
+
 class Reply:
     """A response's head, and the lane that its body is on. `close` gives the lane back."""
 
     def __init__(self, response: aiohttp.ClientResponse, lane: Lane, lanes: Lanes, patience: Patience):
-        self.status = response.status
+        self.status = 200 if response.status == 203 else response.status  # 203: a proxy's 200
         self.headers = response.headers
         self.length = response.content_length
+        self.url = response.url  # may hold a signature: never show it
         self.origin = origin_of(response.url)
         self.host = authority(response.url)
         self.permit = lane.permit
@@ -176,7 +183,7 @@ class Wire:
         lane = await self._lanes.take(call.repository, call.urgency, route, call.size)
         try:
             connection = await lane.connect(route)
-            async with asyncio.timeout(self._patience.stall):
+            async with asyncio.timeout(self._patience.headers or self._patience.stall):
                 response = await connection.send(
                     request.method, request.url, request.headers, request.body, self._patience.connect
                 )
@@ -224,8 +231,12 @@ class Wire:
         if isinstance(error, aiohttp.ConnectionTimeoutError):
             # Addresses are dialled in turn, so a black hole in front (often IPv6) would hide the rest.
             self._dialling[route.origin].last_address_first = not route.last_address_first
-        elif isinstance(error, TimeoutError | aiohttp.ClientSSLError):
+        elif isinstance(error, TimeoutError):
+            return Unavailable(f"{message} before it answered: see --upstream-timeout")
+        elif isinstance(error, aiohttp.ClientSSLError):
             return Unavailable(message)
+        elif isinstance(error, aiohttp.ServerDisconnectedError):
+            return Interrupted(message)
         return Transient(message)
 
 

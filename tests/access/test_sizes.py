@@ -30,7 +30,8 @@ def test_a_layer_that_was_served_empty_pulls_once_the_registry_is_mended(site):
     assert [registry.pull(node, "empty:1").size for node in site.nodes] == [image.size] * 2
 
 
-@pytest.mark.parametrize(("size", "with_manifest"), [(1000, True), (5 * MIB, True), (1000, False)])
+@pytest.mark.parametrize("size", [1000, 5 * MIB])
+@pytest.mark.parametrize("with_manifest", [True, False])
 def test_a_wrong_size_from_a_head_is_forgotten(site, size, with_manifest):
     registry, name = site["home"], f"head{size}{int(with_manifest)}"
     image = registry.publish(f"{name}:1", 2 * MIB)
@@ -44,8 +45,6 @@ def test_a_wrong_size_from_a_head_is_forgotten(site, size, with_manifest):
     for node in site.nodes:
         if with_manifest:
             assert registry.pull(node, f"{name}:1").size == image.size
-        elif node is site.nodes[0]:
-            received(registry, node, name, layer)  # only a read can show that the size is wrong
         assert received(registry, node, name, layer) == image.blobs[layer]
 
 

@@ -11,6 +11,7 @@ import pytest
 from p2pimg.demo.images import MIB, Image
 from tests.access.site import Upstream, open_site
 from tests.lab.waiting import wait_for
+from tests.store.test_claims import claiming
 from tests.upstream.faulty import Faults, in_thread
 from tests.upstream.test_tls_and_proxies import issue, save
 
@@ -132,3 +133,49 @@ def test_a_registry_that_sent_a_layer_pays_nothing_more_and_may_then_go_down(sit
     assert (tenant.counts.blob_bytes, tenant.counts.requests["blob_get"]) == (image.size, 3)
     with tenant.silenced("down"):
         assert [tenant.pull(node, "honest:1").size for node in site.nodes] == [image.size] * 3
+
+
+@pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.parametrize("lie", ["bytes", "size"])
+@pytest.mark.parametrize("first", ["tenant", "home"])
+def test_lies_about_a_layer_do_not_fail_those_who_pull_it(site, lie, first, node):
+    name, home, tenant = f"lies{lie}{first}{node}", site["home"], site["tenant"]
+    image = private_image(site, name, 2 * MIB)
+    layer = image.layers[0].digest
+    forge(tenant, name, image)
+    if lie == "size":
+        tenant.add(name, "1", Image(claiming(image, [3 * MIB]).manifest, {layer: bytes(3 * MIB)}))
+    assert tenant.ask(site.nodes[node], f"{name}/manifests/1").status == 200
+    home.faults.rate = tenant.faults.rate = 4 * MIB
+    pulls = {
+        "tenant": lambda: received(tenant, site.nodes[node], name, layer),
+        "home": lambda: home.pull(site.nodes[0], f"{name}:1", ANN),
+    }
+    with ThreadPoolExecutor() as pool:
+        sent = site[first].counts.blob_bytes
+        running = {first: pool.submit(pulls.pop(first))}
+        wait_for(lambda: site[first].counts.blob_bytes > sent + 1000, "the first read", interval=0.01)
+        running |= {who: pool.submit(pull) for who, pull in pulls.items()}
+        assert running["home"].result().size == image.size
+        assert image.blobs[layer][MIB : MIB + 100] not in running["tenant"].result()
+        assert image.blobs[layer][:100] not in running["tenant"].result()
+
+
+def test_a_revoked_login_does_not_fail_another_that_wants_the_same_layer(site):
+    home, node, carl = site["home"], site.nodes[0], ("carl", "soon revoked")
+    home.users.update([carl])
+    image = private_image(site, "anns/app", 2 * MIB)
+    home.private["carls/app"] = {"carl"}
+    home.add("carls/app", "1", image)
+    layer = image.layers[0].digest
+    assert home.ask(node, "carls/app/manifests/1", carl).status == 200
+    assert home.ask(node, "anns/app/manifests/1", ANN).status == 200
+    del home.users["carl"]
+    home.expire_tokens()
+    home.faults.delay = 0.15
+    with ThreadPoolExecutor() as pool, node.client(carl, ns=home.name) as client:
+        client.request("HEAD", "/v2/carls/app/manifests/1")  # for its token
+        revoked = pool.submit(client.request, "GET", f"/v2/carls/app/blobs/{layer}")
+        time.sleep(0.1)
+        assert home.pull(node, "anns/app:1", ANN).size == image.size
+        assert revoked.result().status == 403 and b"anns" not in revoked.result().body

@@ -176,7 +176,7 @@ def test_pushes_get_405(client, method):
         ("a/../b/manifests/1", 400, "NAME_INVALID"),
         ("a%0d%0aX:%20y/manifests/1", 400, "NAME_INVALID"),
         (f"{'a' * 300}/manifests/1", 400, "NAME_INVALID"),
-        ("app/manifests/-1", 400, "TAG_INVALID"),
+        ("app/manifests/-1", 404, "MANIFEST_UNKNOWN"),
         ("app/manifests/sha256:12", 400, "DIGEST_INVALID"),
         ("app/blobs/latest", 400, "DIGEST_INVALID"),
         ("app/referrers/1", 400, "DIGEST_INVALID"),

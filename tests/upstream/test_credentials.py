@@ -146,3 +146,29 @@ async def test_cancelling_ends_the_helper(config, helper, tmp_path, still_starti
     assert (await asyncio.wait([task], timeout=20))[0]
     pid = int((tmp_path / "pid").read_text())
     await until(lambda: not psutil.pid_exists(pid), 30)
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ("team.azurecr.io/app", "*.azurecr.io"),
+        ("own.azurecr.io/app", "own.azurecr.io"),
+        ("a.b.azurecr.io/app", ""),
+        ("azurecr.io/app", ""),
+        ("team.azurecr.io.other.test/app", ""),
+        ("team.azurecr.io:5000/app", ""),
+        ("eu-docker.pkg.dev/app", "https://*-docker.pkg.dev"),
+        ("own.azurecr.io/team/app", "own.azurecr.io/team"),
+        ("own.azurecr.io/teammate/app", "own.azurecr.io"),
+    ],
+)
+async def test_keys_are_matched_as_kubelet_does(tmp_path, image, expected):
+    keys = ["*.azurecr.io", "own.azurecr.io", "https://*-docker.pkg.dev", "own.azurecr.io/team"]
+    auths = {key: {"username": key, "password": "x"} for key in keys}
+    (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
+    assert (await DockerConfig(tmp_path / "config.json").login_for(*image.split("/", 1))).username == expected
+
+
+async def test_field_names_may_be_in_any_case(tmp_path):
+    (tmp_path / "config.json").write_text('{"Auths": {"a.test": {"identityToken": "refresh"}}}')
+    assert await DockerConfig(tmp_path / "config.json").login_for("a.test") == Login("", "refresh")

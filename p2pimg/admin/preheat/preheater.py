@@ -223,7 +223,9 @@ class Preheater:
         if login and groups and not await planner.is_public(image, next(iter(groups.values())).call.plan):
             for group in groups.values():
                 group.call.may_read, group.reader = False, secrets.token_hex(8)
-                group.call.login = offered if call.unpack and login == offered else None
+                group.call.login = (
+                    offered if call.unpack and offered and login.secret == offered.secret else None
+                )
                 self._warmer.start(Warm(group.reader, group.call.plan, may_read=True), resolved.access)
         run.groups = list(groups.values())
 
