@@ -51,7 +51,6 @@ class ConfigHolder:
         self._asked: OrderedDict[_Blob, float] = OrderedDict()  # when containerd last asked for each layer
         self._holds: dict[asyncio.Task[None], set[_Blob]] = {}  # with the layers of each
         self._threads = ThreadPoolExecutor(_SENDING_THREADS, "unpack")
-        self._stopping = False
 
     def saw(self, repository: Repository, manifest: Manifest) -> None:
         if image := read_image(manifest):
@@ -83,18 +82,12 @@ class ConfigHolder:
             return portions
         return self._hold(access, seen, portions)
 
-    def release_all(self) -> None:
-        """For a daemon that is stopping."""
-        self._stopping = True
-        for hold in self._holds:
-            _end(hold)
-
     async def _hold(self, access: Access, seen: _Seen, portions: _Portions) -> _Portions:
         since, repository = max(seen.at, time.monotonic() - _SAME_PULL), access.repository
         config, sent = await _read(portions), 0
         layers = seen.image.unpackable(config)
         keys = {(repository, layer.digest) for layer in layers}
-        if layers and not self._stopping and all(self._asked.get(key, 0) < since for key in keys):
+        if layers and all(self._asked.get(key, 0) < since for key in keys):
             pull = Unpacking(str(repository), seen.image.config.digest, layers)
             hold = asyncio.create_task(self._unpack_layers(access, pull))
             self._holds[hold] = keys

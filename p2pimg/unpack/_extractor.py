@@ -35,6 +35,7 @@ _FOLDERS_PER_MESSAGE = 24  # their paths have 4 KiB at most
 def main() -> None:
     orders = socket.socket(fileno=0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all; these end with the unpacker
     os.umask(0)
     try:
         _linux.leave_network()

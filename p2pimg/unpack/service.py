@@ -30,6 +30,7 @@ __all__ = ["run"]
 
 _REPORT_EVERY = 1.0
 _REQUEST_WITHIN = 10.0
+_DRAIN = 60.0
 _MAX_CONNECTIONS = 64
 
 
@@ -60,6 +61,8 @@ class _Service:
             loop.add_reader(listener, self._accept, listener)
             await stop.wait()
             loop.remove_reader(listener)
+        if self._connections:  # the daemon stops at the same time, and hangs up when it has drained
+            await asyncio.wait(self._connections, timeout=_DRAIN)
         for connection in self._connections:
             connection.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
