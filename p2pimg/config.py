@@ -172,6 +172,11 @@ class Settings:
         "SECONDS", "how long a registry may take to begin a response", parse_seconds, "60"
     )
 
+    fast_unpack: bool = o.switch("unpack layers for containerd while they arrive")
+    unpacker_socket: Path | None = o.option(
+        "PATH", "where `p2pimg unpacker` listens; by default the daemon starts one itself", o.parse_path
+    )
+
     @property
     def folder(self) -> Path:
         if self.data_dir:
@@ -275,6 +280,8 @@ def _checked(settings: Settings) -> Settings:
             f"{'--peers' if settings.peers else '--peer-listen'} needs --cluster-key-file: "
             "make one with `openssl rand -hex 32` and give every node the same"
         )
+    if settings.fast_unpack and not (settings.containerd_root or settings.unpacker_socket):
+        raise Invalid("--fast-unpack needs --containerd-root, which is usually /var/lib/containerd")
     if listen and listen.port == 65535:
         raise Invalid("--peer-listen: the swarm needs the next port, and there is none after 65535")
     try:
