@@ -35,6 +35,7 @@ from p2pimg.listening import listen, listen_for_peers
 from p2pimg.logs import logging_to_stderr
 from p2pimg.mirror.api import Mirror
 from p2pimg.mirror.hub import HubMirror
+from p2pimg.mirror.unpacking import ConfigHolder
 from p2pimg.oci.address import Address
 from p2pimg.oci.beat import until_beat
 from p2pimg.oci.errors import Error, Invalid
@@ -46,7 +47,7 @@ from p2pimg.runtime.kubernetes.taint import lift_taint
 from p2pimg.store import folder
 from p2pimg.store.cache import Cache
 from p2pimg.store.content import ContentStore
-from p2pimg.wiring import limits_of, make_parts, make_unpacker, read_keys, update_parts
+from p2pimg.wiring import limits_of, make_fast_unpack, make_parts, make_unpacker, read_keys, update_parts
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,9 @@ class Daemon:
         self.puller = Puller(self.parts, node, self.content)
         self.health = Health(lambda: swarm.silent_polls if swarm else 0)
         self.health.obstacle = network.obstacle
-        self.mirrors = [Mirror(self.puller), Mirror(self.puller, trusted=False)]
+        self.fast_unpack = make_fast_unpack(settings)
+        holder = ConfigHolder(self.puller, self.fast_unpack) if self.fast_unpack else None
+        self.mirrors = [Mirror(self.puller, holder=holder), Mirror(self.puller, trusted=False)]
         self.mirrors.append(Mirror(self.puller, trusted=False, takes_logins=True))
         self.models = Models(self.puller)
         self.hub = HubMirror(self.models)
@@ -113,13 +116,17 @@ class Daemon:
         paths = settings.hosts_dir, settings.containerd_config, settings.containerd_socket
         hosts, config_file, runtime = (str(path.absolute()) for path in paths)
         whereabouts = Whereabouts(hosts, config_file, runtime, bool(self.content))
-        Checkup(self.parts, admin, fanout, whereabouts, self.operations.conditions)
+        Checkup(
+            self.parts, admin, fanout, whereabouts, self.operations.conditions, fast_unpack=self.fast_unpack
+        )
         self._services: list[asyncio.Task[None]] = []
         self._apply(settings)
 
     def _apply(self, settings: Settings) -> None:
         """Puts the options of `config.LIVE` into force."""
         update_parts(self.parts, settings)
+        if self.fast_unpack:
+            self.fast_unpack.min_free = settings.min_free
         self.settings, self.puller.node.labels = settings, dict(settings.label)
         self.coordinator.budgets.refresh_limits()
         logging.getLogger("p2pimg").setLevel(settings.log_level.upper())
@@ -134,6 +141,8 @@ class Daemon:
             stack.push_async_callback(parts.cache.records.save)
             stack.push_async_callback(self._stop_services)
             self._start(parts.network.run())
+            if self.fast_unpack:
+                self._start(self.fast_unpack.run())
             if parts.swarm:
                 await asyncio.to_thread(parts.swarm.start)
                 self._start(parts.swarm.run())
@@ -179,7 +188,10 @@ class Daemon:
         log.info("stopped")
 
     def _doors(self) -> list[tuple[str, Address, web.Application]]:
-        settings, metrics = self.settings, Metrics(self.puller, self.coordinator, self.operations.conditions)
+        settings, metrics = (
+            self.settings,
+            Metrics(self.puller, self.coordinator, self.operations.conditions, fast_unpack=self.fast_unpack),
+        )
         plans: list[tuple[str, Address | None, list[Callable[[web.Application], None]]]] = [
             (
                 "--listen",
@@ -221,6 +233,8 @@ class Daemon:
             async with asyncio.timeout(1):
                 await self.puller.announcer.announced.wait()
                 await self.operations.fanout.enrol()
+        if self.fast_unpack:
+            await self.fast_unpack.wait_until_started()
         self.health.ready = True
         log.info("ready", extra={"address": self.parts.network.address, "peers": len(coordinators.live())})
         if settings.startup_taint:

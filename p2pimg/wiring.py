@@ -14,6 +14,8 @@ from p2pimg.transfer.parts import CarrierOptions, Parts, Policy
 from p2pimg.transfer.permits import ClusterPermits
 from p2pimg.transfer.tasks import Tasks
 from p2pimg.transfer.traffic import Traffic
+from p2pimg.unpack.client import FastUnpack
+from p2pimg.unpack.settings import Setup
 from p2pimg.upstream.client import Patience, Upstreams
 from p2pimg.upstream.credentials import DockerConfig
 from p2pimg.upstream.endpoints import UpstreamRules
@@ -101,3 +103,12 @@ def make_unpacker(settings: Settings) -> Unpacker:
         None if settings.unpack_with == "cri" else settings.docker_socket,
         str(Address("127.0.0.1", listen.port) if listen.is_wildcard else listen),
     )
+
+
+def make_fast_unpack(s: Settings) -> FastUnpack | None:
+    if s.fast_unpack and s.unpacker_socket:
+        return FastUnpack(s.unpacker_socket)
+    if s.fast_unpack and s.containerd_root:
+        socket = s.folder / "unpacker.sock"
+        return FastUnpack(Setup(socket, s.containerd_root, s.containerd_socket, s.containerd_config))
+    return None
