@@ -21,6 +21,7 @@ COMMANDS = {
     "evict": ("evict", "Delete a bad image everywhere, and refuse it from now on"),
     "import": ("import_", "Seed an image from Docker Engine, an archive or an OCI layout"),
     "runtime": ("runtime", "Point containerd, CRI-O, podman or Docker Engine at the mirror, or undo that"),
+    "unpacker": ("unpacker", "Run the privileged part of --fast-unpack apart from the daemon"),
 }
 
 
