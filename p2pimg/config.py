@@ -84,7 +84,7 @@ class Settings:
         "auto",
     )
     hosts_dir: Path = o.option(
-        "DIR", "containerd's registry folders, for doctor", o.parse_path, "/etc/containerd/certs.d"
+        "DIR", "containerd's registry folders", o.parse_path, "/etc/containerd/certs.d"
     )
 
     upstream: Mapping[str, tuple[str, ...]] = o.repeated(
@@ -175,6 +175,17 @@ class Settings:
     fast_unpack: bool = o.switch("unpack layers for containerd while they arrive")
     unpacker_socket: Path | None = o.option(
         "PATH", "where `p2pimg unpacker` listens; by default the daemon starts one itself", o.parse_path
+    )
+
+    inherit: bool = o.switch(
+        "use the mirrors, certificates and logins that the node's runtime is set to use", default=True
+    )
+    containers_dir: Path = o.option(
+        "DIR", "where CRI-O and podman have registries.conf", o.parse_path, "/etc/containers"
+    )
+    daemon_json: Path = o.option("FILE", "Docker Engine's settings", o.parse_path, "/etc/docker/daemon.json")
+    node_files: Path | None = o.option(
+        "DIR", "in a pod: copies of the node's certificates, each under its own path", o.parse_path
     )
 
     @property

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import uvloop
@@ -31,6 +32,7 @@ from p2pimg.cluster.roster import Node
 from p2pimg.cluster.service import Coordinator
 from p2pimg.config import Settings
 from p2pimg.hub.models import Models
+from p2pimg.inheritance import Inheritance
 from p2pimg.listening import listen, listen_for_peers
 from p2pimg.logs import logging_to_stderr
 from p2pimg.mirror.api import Mirror
@@ -83,7 +85,8 @@ async def _serve(settings: Settings, keys: list[str], flags: Mapping[str, list[s
 class Daemon:
     def __init__(self, settings: Settings, cache: Cache, key_texts: list[str], keys: Keys) -> None:
         self.settings, self._key_texts = settings, key_texts
-        self.parts = make_parts(settings, cache, keys)
+        self.inheritance = Inheritance(settings)
+        self.parts = make_parts(settings, cache, keys, self.inheritance)
         network, coordinators, swarm = self.parts.network, self.parts.coordinators, self.parts.swarm
         self._use_keys(keys)
         root = settings.containerd_root
@@ -116,8 +119,15 @@ class Daemon:
         paths = settings.hosts_dir, settings.containerd_config, settings.containerd_socket
         hosts, config_file, runtime = (str(path.absolute()) for path in paths)
         whereabouts = Whereabouts(hosts, config_file, runtime, bool(self.content))
+        inherited = partial(self.inheritance.findings, self.parts.rules)
         Checkup(
-            self.parts, admin, fanout, whereabouts, self.operations.conditions, fast_unpack=self.fast_unpack
+            self.parts,
+            admin,
+            fanout,
+            whereabouts,
+            self.operations.conditions,
+            fast_unpack=self.fast_unpack,
+            inherited=inherited,
         )
         self._services: list[asyncio.Task[None]] = []
         self._apply(settings)
@@ -171,6 +181,7 @@ class Daemon:
             self._start(parts.cache.records.run())
             self._start(keep_trimmed())
             self._start(self._follow_keys())
+            self._start(self.inheritance.run(parts.rules))
             if flags is not None:
                 reloader = Reloader(flags, settings, self._apply, self.operations.conditions)
                 asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.hang_up)

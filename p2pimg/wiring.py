@@ -6,6 +6,7 @@ from p2pimg.cluster.coordinators import PROBED, Coordinators
 from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.network import Network
 from p2pimg.config import Settings
+from p2pimg.inheritance import Inheritance
 from p2pimg.oci.address import Address
 from p2pimg.runtime.pulling.unpack import Unpacker
 from p2pimg.store.cache import Cache
@@ -31,7 +32,7 @@ def read_keys(settings: Settings) -> list[str]:
     return keys
 
 
-def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
+def make_parts(settings: Settings, cache: Cache, keys: Keys, inheritance: Inheritance | None = None) -> Parts:
     peer, records = settings.peer_address, cache.records.table("peers")
     network = Network(keys, peer.port if peer else 0, settings.advertised)
     network.pinned = bool(peer and not peer.is_wildcard)
@@ -41,7 +42,11 @@ def make_parts(settings: Settings, cache: Cache, keys: Keys) -> Parts:
     tasks, traffic = Tasks(), Traffic(settings.upload_limit, settings.download_limit)
     permits = ClusterPermits(coordinators, tasks)
     rules = UpstreamRules(
-        settings.upstream, settings.allow_registry, settings.allow_local_upstreams, settings.certs_dir
+        settings.upstream,
+        settings.allow_registry,
+        settings.allow_local_upstreams,
+        settings.certs_dir,
+        inherited=inheritance or Inheritance(settings),
     )
     swarm = peer and Swarm(
         Address(peer.host, peer.port + 1),

@@ -1,4 +1,5 @@
-# k3s. UNTESTED: rendered and validated, never run there. For RKE2, replace /rancher/k3s/ by /rancher/rke2/.
+# k3s. Never run there; the tests pull with containerd on a copy of its settings.
+# For RKE2, replace /rancher/k3s/ by /rancher/rke2/.
 #
 # k3s writes the hosts folder from its registries.yaml whenever it starts, which can take the mirror out.
 # After restarting k3s, restart p2pimg's pod on that node.

@@ -21,7 +21,6 @@ from p2pimg.oci.errors import Denied, Error, Invalid
 from p2pimg.oci.reference import parse_registry
 from p2pimg.runtime import machine_checks
 from p2pimg.runtime.containerd import checks as containerd_checks
-from p2pimg.runtime.containerd import config as containerd_config
 from p2pimg.runtime.findings import Finding
 from p2pimg.runtime.routing import parse_mirror
 
@@ -46,7 +45,8 @@ def main(
         Path | None, Option("--containerd-config", metavar="FILE", help="Its config.toml; likewise.")
     ] = None,
     socket: Annotated[
-        Path | None, Option("--containerd-socket", metavar="PATH", help="Where to ask its release; likewise.")
+        Path | None,
+        Option("--containerd-socket", metavar="PATH", help="Its socket, for a trial pull; likewise."),
     ] = None,
     mirror: Annotated[
         str | None, Option(metavar="URL", help="The daemon as hosts.toml should name it, if not as --daemon.")
@@ -80,14 +80,11 @@ def main(
         where = examined.whereabouts
         hosts, file = hosts_dir or Path(where.hosts_dir), config_file or Path(where.containerd_config)
         socket = socket or Path(where.containerd_socket)
-        release = containerd_config.running_release(socket)
+        is_up = state.check != "daemon" or state.verdict == "ok"
         findings = [
             state,
-            *containerd_checks.check_config(
-                file, hosts, socket, release, seeds_content=where.has_containerd_root
-            ),
-            *containerd_checks.check_hosts(
-                hosts, mirror, has_containerd=bool(release) or os.path.exists(file)
+            *containerd_checks.check_containerd(
+                file, hosts, socket, mirror, seeds_content=where.has_containerd_root, daemon_is_up=is_up
             ),
             *examined.findings,
             machine_checks.check_neighbour_table(examined.nodes, "ipv6" if examined.is_ipv6 else "ipv4"),
@@ -123,16 +120,23 @@ def _examine(connection: Connection, call: Examine) -> tuple[Finding, Examinatio
 
 def _examine_without_daemon(settings: Settings, call: Examine) -> Examination:
     from p2pimg.admin.doctor import bare_checkup  # these are slow to load
+    from p2pimg.inheritance import Inheritance
     from p2pimg.upstream.endpoints import UpstreamRules
 
     try:
         keys = Keys(config.read_key(settings.cluster_key_file)) if settings.cluster_key_file else None
     except Invalid:
         keys = None
+    inheritance = Inheritance(settings)
     rules = UpstreamRules(
-        settings.upstream, settings.allow_registry, settings.allow_local_upstreams, settings.certs_dir
+        settings.upstream,
+        settings.allow_registry,
+        settings.allow_local_upstreams,
+        settings.certs_dir,
+        inherited=inheritance,
     )
     findings = asyncio.run(bare_checkup.examine(settings.peers, keys, rules, call.registries))
+    findings += inheritance.findings(rules)
     findings.append(Finding("descriptors", "unknown", "only the daemon knows its limit"))
     try:
         capacity = shutil.disk_usage(settings.folder).total

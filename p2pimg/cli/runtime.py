@@ -15,8 +15,11 @@ from p2pimg.runtime.containerd import hosts_dir
 from p2pimg.runtime.crio import registries_conf
 from p2pimg.runtime.docker import daemon_json
 from p2pimg.runtime.edits import Outcome
+from p2pimg.runtime.installing import install_containerd
 from p2pimg.runtime.kubernetes import node_setup, rollout
+from p2pimg.runtime.node_files import NodeFiles
 from p2pimg.runtime.routing import DEFAULT_MIRROR, Routing, parse_mirror
+from p2pimg.runtime.survey import RuntimePaths, survey, with_gaps
 
 app = typer.Typer(
     help="Point containerd, CRI-O, podman or Docker Engine at the mirror, or undo that.",
@@ -68,8 +71,19 @@ def install(
         Option(metavar="IMAGE", help="p2pimg's image: with --strict its registry keeps a fallback."),
     ] = None,
     as_json: AsJson = False,
+    config_file: Annotated[
+        Path | None,
+        Option(
+            "--containerd-config",
+            metavar="FILE",
+            envvar="P2PIMG_CONTAINERD_CONFIG",
+            help="containerd's config.toml, which is only read; by default the one beside --hosts-dir.",
+        ),
+    ] = None,
 ) -> None:
     """Put the mirror first, keeping your mirrors, comments and certificates.
+
+    The daemon reads through the mirrors that you had. A setting that it can't follow is named here.
 
     Running it again replaces what it wrote before. A file that can't be parsed is left alone and named; the
     others are still done, and the exit code is 1.
@@ -86,12 +100,16 @@ def install(
     routing = Routing.parse(mirror, registry or (), exclude or (), strict, own_image)
     if strict and (containers_dir or docker):
         raise Invalid("--strict works only with containerd: configure other runtimes in a run without it")
-    _finish(
-        (hosts_dir.install(hosts, routing) if hosts else [])
-        + (registries_conf.install(containers_dir, routing) if containers_dir else [])
-        + (daemon_json.install(docker, routing) if docker else []),
-        as_json,
-    )
+    outcomes = []
+    if hosts:
+        if config_file and not config_file.exists():
+            outcomes.append(Outcome(config_file, "unchanged", "there is no such file, so it was not checked"))
+        config_file = config_file or hosts.absolute().parent / "config.toml"
+        outcomes += install_containerd(hosts, config_file, routing, NodeFiles())
+    outcomes += registries_conf.install(containers_dir, routing) if containers_dir else []
+    outcomes += daemon_json.install(docker, routing) if docker else []
+    others = survey(RuntimePaths(containers_dir=containers_dir, daemon_json=docker), NodeFiles())
+    _finish(with_gaps(outcomes, others.gaps), as_json)
 
 
 @app.command()

@@ -95,7 +95,9 @@ def drop_folders(path: Path, count: int) -> None:
             folder.rmdir()
 
 
-def settle(path: Path, old: bytes | None, new: bytes | None, *, undoing: bool = False) -> Action:
+def settle(
+    path: Path, old: bytes | None, new: bytes | None, *, undoing: bool = False, mode: int = 0o644
+) -> Action:
     """Takes the file from `old` to `new`, where None stands for no file."""
     if new == old:
         return "unchanged"
@@ -105,7 +107,7 @@ def settle(path: Path, old: bytes | None, new: bytes | None, *, undoing: bool = 
     missing = missing_folders(path)
     try:
         make_folders(path)
-        write(path, new)
+        write(path, new, mode)
     except OSError:
         drop_folders(path, missing)  # an empty folder would hide `_default`, and pass for the user's
         raise

@@ -20,6 +20,8 @@ SET, JOINED = 'config_path = "/hosts"\n', 'config_path = "/hosts:/etc/docker/cer
 IMPORTS = 'imports = ["HERE/conf.d/*.toml"]\n'
 DISCARD_2 = f"[{OLD}.containerd]\ndiscard_unpacked_layers = true\nruntimes.runc.runtime_type = 'x'\n"
 DISCARD_3 = f"[{NEW}]\ndiscard_unpacked_layers = true\n"
+INLINE = f'mirrors."{{}}".endpoint = ["{MIRROR}"]\n'
+BOTH_STYLES = f'{V2}mirrors."a.test".endpoint = ["http://b"]\n[{NEW}.registry]\n{SET}'
 
 
 def write(folder, text, *drop_ins):
@@ -48,7 +50,14 @@ def check(path, release=None, seeds_content=True):
         (None, [V3 + JOINED], "problem", "joined by a colon"),
         (None, [V2 + JOINED], "problem", "joined by a colon"),
         ((1, 7), [V2 + JOINED], "warning", "works now"),
-        ((2, 2), [V3 + JOINED + f"[{NEW}]\nuse_local_image_pull = true"], "warning", "works now"),
+        ((2, 2), [V3 + JOINED + f"[{NEW}]\nuse_local_image_pull = true"], "ok", "while use_local_image_pull"),
+        ((2, 1), [V3 + JOINED + f"[{NEW}]\nmax_concurrent_downloads = 9"], "ok", "while max_concurrent"),
+        ((2, 1), [V2 + JOINED + 'configs."a.test".auth.username = "me"'], "ok", "while registry.configs"),
+        ((2, 1), [V2 + JOINED + f"[{OLD}]\nuse_local_image_pull = true"], "problem", "does not split"),
+        ((2, 1), [BOTH_STYLES], "problem", "replaces that registry table.*move registry.mirrors"),
+        (None, [V2 + SET + INLINE.format("a.test")], "problem", "won't start with both"),
+        (None, [V2 + INLINE.format("*")], "ok", "registry.mirrors puts"),
+        (None, [V2 + INLINE.format("a.test")], "warning", "not put the mirror first for '\\*'"),
         ((2, 1), ["version = 3"], "problem", "empty"),
         ((2, 2), ["version = 3"], "problem", "joined by a colon"),
         (None, [V2 + 'config_path = "/other"'], "problem", "'/other', and the hosts folder is /hosts"),
@@ -81,7 +90,9 @@ def test_no_file_is_a_problem_only_if_containerd_runs(tmp_path):
 def test_discard_unpacked_layers(tmp_path, text):
     path = write(tmp_path, text)
     assert containerd_config.discards_layers(path)
-    assert [check(path, seeds_content=seeds)[-1].verdict for seeds in (True, False)] == ["problem", "warning"]
+    findings = [check(path, seeds_content=seeds)[-1] for seeds in (True, False)]
+    assert [finding.verdict for finding in findings] == ["warning", "warning"]
+    assert ["--containerd-root" in finding.message for finding in findings] == [True, False]
     path.write_text(text.replace("true", "false"))
     assert [finding.verdict for finding in check(path)] == ["ok", "ok"]
 
@@ -105,6 +116,9 @@ ALL = [
     [IMPORTS + V2 + SET, "version = 2\n[plugins.'io.containerd.gc.v1.scheduler']\npause_threshold = 0.1"],
 ]
 FROM_2 = [
+    [BOTH_STYLES],
+    [IMPORTS + V2 + SET, "version = 3\n" + DISCARD_3],
+    [IMPORTS + V2 + JOINED, V3 + SET],
     [f"version = 3\n[{OLD}.registry]\n" + SET],
     [IMPORTS + V3 + SET, "version = 3\n" + DISCARD_3],
     [IMPORTS + V3 + SET, V2 + JOINED],

@@ -101,6 +101,8 @@ def test_a_node_with_low_limits_and_a_registry_out_of_reach(tmp_path, registry, 
     need_program("prlimit")
     upstreams = registry.upstreams | {"gone.test": f"http://127.0.0.1:{free_port()}"}
     options = [*paths, "--min-free", "100%", "--allow-local-upstreams", "--allow-registry", "127.0.0.1:*"]
+    cache = f"127.0.0.1:{free_port()}"
+    options += ["--upstream", f"cached.test=http://{cache}", "--upstream", f"cached.test={registry.url}"]
     with Daemon(tmp_path / "daemon", upstreams, options=options) as daemon:
         LOOPBACK.run("prlimit", "--pid", daemon.process.pid, "--nofile=256")
         used = f"127.0.0.1:{free_port()}"
@@ -111,6 +113,7 @@ def test_a_node_with_low_limits_and_a_registry_out_of_reach(tmp_path, registry, 
     for cause in ("gone.test is out of reach", f"{used} is out of reach", "barred.test is not allowed"):
         assert cause in report("upstream")
     assert f"{registry.name} answers" in report("upstream", "ok")
+    assert f"its first host, {cache}, is out of reach" in report("upstream", "warning")
 
 
 def test_an_arp_table_too_small(tmp_path, paths):

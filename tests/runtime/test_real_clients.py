@@ -15,18 +15,10 @@ from tests.lab.images import Image, tar_layer
 from tests.lab.needs import need_program
 from tests.lab.network import Network
 from tests.lab.registry import Registry
+from tests.runtime.tls_front import serve_with_client_certificates
 from tests.runtime.trees import snapshot
 
 pytestmark = pytest.mark.real
-
-NGINX = """\
-daemon off; master_process off; pid /run/nginx.pid; events {{}}
-http {{ access_log off; server {{
-    listen 8443 ssl; ssl_certificate {0}/ca.crt; ssl_certificate_key {0}/me.key;
-    ssl_verify_client on; ssl_client_certificate {0}/ca.crt;
-    location / {{ proxy_pass {1}; }}
-}} }}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -67,26 +59,11 @@ def answered_by(lab, pull):
     return lab.mirror.process.wait_for(found, "a registry to log the pull")
 
 
-def serve_with_client_certificates(box, lab, folder):
-    need_program("nginx", "openssl")
-    box.path(folder).mkdir()
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tls.test"
-    files = ["-keyout", f"{folder}/me.key", "-out", f"{folder}/ca.crt"]
-    box.run("openssl", *request.split(), "-addext", "subjectAltName=DNS:tls.test", *files)
-    box.write(f"{folder}/me.cert", box.path(f"{folder}/ca.crt").read_text())
-    box.add_names("127.0.0.1", "tls.test")
-    box.write("/etc/front.conf", NGINX.format(folder, lab.upstream.url))
-    box.run("mkdir", "-p", "/var/lib/nginx", "/var/log/nginx")
-    front = box.spawn("nginx", "-c", "/etc/front.conf", log=box.folder / "nginx.log")
-    front.wait_for(box.path("/run/nginx.pid").exists, "nginx")
-    return front
-
-
 @pytest.mark.parametrize("version", VERSIONS)
 def test_containerd(lab, box, version):
     with (
         Containerd(box, version) as containerd,
-        serve_with_client_certificates(box, lab, f"{HOSTS_DIR}/tls.test:8443"),
+        serve_with_client_certificates(box, lab.upstream.url, f"{HOSTS_DIR}/tls.test:8443"),
     ):
 
         def source(image):

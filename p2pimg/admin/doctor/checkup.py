@@ -1,6 +1,7 @@
 """The checks of `p2pimg doctor` that only the running daemon can make."""
 
 import asyncio
+from collections.abc import Callable
 
 from p2pimg.admin.api import Admin
 from p2pimg.admin.conditions import Conditions
@@ -24,7 +25,9 @@ class Checkup:
         whereabouts: Whereabouts,
         conditions: Conditions | None = None,
         fast_unpack: FastUnpack | None = None,
+        inherited: Callable[[], list[Finding]] = list,
     ) -> None:
+        self._inherited = inherited
         self._conditions = conditions or Conditions()
         self._fast_unpack = fast_unpack
         self._parts, self._fanout, self._whereabouts = parts, fanout, whereabouts
@@ -36,14 +39,15 @@ class Checkup:
         used = sorted({registry for registry, _, _ in parts.traffic.upstream_requests} - {"other"})
         registries = [*map(parse_registry, call.registries), *parts.rules.urls, *used]
         (count, peers), upstreams = await asyncio.gather(
-            self._peers(), upstream_checks.check_upstreams(parts.upstreams, registries)
+            self._peers(),
+            upstream_checks.check_upstreams(parts.upstreams, registries, parts.rules, parts.permits),
         )
         nodes, pins = max(count, call.nodes), cache.pinned()
         pinned = sum(blob.size for digest, blob in cache.blobs.items() if digest in pins)
         descriptors = await asyncio.to_thread(machine_checks.check_descriptors, nodes)
         sizes = cache.limit, cache.floor, cache.used, pinned
         disk = await asyncio.to_thread(machine_checks.check_disk, cache.root, *sizes)
-        findings = [*peers, descriptors, disk, *upstreams, *self._conditions.findings()]
+        findings = [*peers, descriptors, disk, *upstreams, *self._inherited(), *self._conditions.findings()]
         findings.append(await unpack_finding(self._fast_unpack))
         return Examination(findings, self._whereabouts, nodes, parts.network.address.startswith("["))
 

@@ -2,25 +2,40 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 
 from p2pimg.oci.errors import Denied, Error, Forbidden, NotFound
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Repository
 from p2pimg.runtime.findings import Finding, some
 from p2pimg.upstream.client import Upstreams
-from p2pimg.upstream.endpoints import UpstreamRules
-from p2pimg.upstream.permits import Permit, Urgency
+from p2pimg.upstream.endpoints import Endpoint, UpstreamRules, authority
+from p2pimg.upstream.permits import Permit, Permits, Urgency
 
 MAX_PROBED = 32
 DEADLINE = 8.0
 _NOTHING = "p2pimg/doctor"  # any verdict on it will do, and a HEAD spends no quota
 
 
-async def check_upstreams(upstreams: Upstreams, registries: Iterable[str]) -> list[Finding]:
+async def check_upstreams(
+    upstreams: Upstreams,
+    registries: Iterable[str],
+    rules: UpstreamRules | None = None,
+    permits: Permits | None = None,
+) -> list[Finding]:
+    """Given the `rules`, it tries each host of a registry that has several."""
+
+    async def check(name: str) -> Finding:
+        with suppress(Forbidden):  # `_check` reports it
+            if rules and len(_by_host(rules, name)) > 1:
+                return await _check_each_host(rules, permits or _Unbudgeted(), name)
+        return await _check(upstreams, name)
+
     if not (names := [*dict.fromkeys(registries)]):
         message = "no registry is configured or has been used yet"
         return [Finding("upstream", "unknown", message, "name one with --registry")]
-    findings = await asyncio.gather(*(_check(upstreams, name) for name in names[:MAX_PROBED]))
+    findings = await asyncio.gather(*map(check, names[:MAX_PROBED]))
     if rest := names[MAX_PROBED:]:
         findings.append(
             Finding("upstream", "unknown", f"not tried: {some(rest)}", "name one with --registry")
@@ -30,7 +45,41 @@ async def check_upstreams(upstreams: Upstreams, registries: Iterable[str]) -> li
 
 async def check_without_daemon(rules: UpstreamRules, registries: Iterable[str]) -> list[Finding]:
     async with Upstreams(rules, _Unbudgeted(), lambda registry, kind, status: None) as upstreams:
-        return await check_upstreams(upstreams, registries)
+        return await check_upstreams(upstreams, registries, rules)
+
+
+def _by_host(rules: UpstreamRules, registry: str) -> dict[str, list[Endpoint]]:
+    hosts: dict[str, list[Endpoint]] = {}
+    for endpoint in rules.endpoints(registry):
+        hosts.setdefault(authority(endpoint.root), []).append(replace(endpoint, resolves=True))
+    return hosts
+
+
+async def _check_each_host(rules: UpstreamRules, permits: Permits, registry: str) -> Finding:
+    """Trying them in turn would hide a broken cache, and blame a site that can reach only its cache."""
+
+    async def check(endpoints: list[Endpoint]) -> Finding:
+        async def answer(endpoint: Endpoint) -> Finding:
+            alone = replace(rules, urls={}, allow=(), inherited=lambda _: [endpoint])
+            async with Upstreams(alone, permits, lambda registry, kind, status: None) as upstreams:
+                return await _check(upstreams, registry)
+
+        findings = await asyncio.gather(*map(answer, endpoints))  # one host may be tried with TLS and without
+        return next((finding for finding in findings if finding.verdict == "ok"), findings[0])
+
+    hosts = _by_host(rules, registry)
+    findings = dict(zip(hosts, await asyncio.gather(*map(check, hosts.values())), strict=True))
+    answering = [host for host, finding in findings.items() if finding.verdict == "ok"]
+    first, *_ = hosts
+    if not answering:
+        return findings[first]
+    if first not in answering:
+        cause = findings[first].message.removeprefix(f"{registry} ")
+        message = f"{registry} answers at {answering[0]}, but its first host, {first}, {cause}"
+        return Finding("upstream", "warning", message, findings[first].remedy)
+    silent = [host for host in hosts if host not in answering]
+    but = f", though not at its fallback {some(silent)}" if silent else ""
+    return Finding("upstream", "ok", f"{registry} answers at {first}{but}")
 
 
 async def _check(upstreams: Upstreams, registry: str) -> Finding:

@@ -12,11 +12,12 @@ from typing import Any
 from p2pimg.oci.errors import Invalid, quote
 from p2pimg.runtime import edits
 from p2pimg.runtime.containerd import config as containerd_config
-from p2pimg.runtime.containerd import hosts_file
+from p2pimg.runtime.containerd import hosts_file, trial_pull
 from p2pimg.runtime.containerd.config import NEW_TABLE, OLD_TABLE, ContainerdConfig, Release
-from p2pimg.runtime.containerd.hosts_dir import DEFAULT, FILE
-from p2pimg.runtime.findings import Finding, Verdict
-from p2pimg.runtime.routing import parse_mirror
+from p2pimg.runtime.containerd.folders import DEFAULT, FILE, behind, registry_name, subfolders
+from p2pimg.runtime.findings import Finding, Verdict, some
+from p2pimg.runtime.node_files import NodeFiles
+from p2pimg.runtime.routing import DEFAULT_MIRROR, parse_mirror
 
 _RESTART = "then restart containerd"
 _LEFT_OUT = "was installed without the mirror"
@@ -26,7 +27,13 @@ _ADDED_MIRROR = re.compile(rf'^  capabilities = \["pull", "resolve"\]{hosts_file
 
 
 def check_config(
-    path: Path, hosts: Path, socket: Path, release: Release | None, *, seeds_content: bool
+    path: Path,
+    hosts: Path,
+    socket: Path,
+    release: Release | None,
+    *,
+    seeds_content: bool,
+    mirror: str = DEFAULT_MIRROR,
 ) -> list[Finding]:
     """`seeds_content`: the daemon has --containerd-root."""
     try:
@@ -43,43 +50,121 @@ def check_config(
             Finding(check, "unknown", f"can't read containerd's configuration: {error}", remedy)
             for check in ("config_path", "discard_unpacked_layers")
         ]
-    return [_config_path(config, hosts), *_doubts(config, socket), _discarding(config, seeds_content)]
+    return [
+        judge_config_path(config, hosts, mirror),
+        *_doubts(config, socket),
+        _discarding(config, seeds_content),
+    ]
 
 
 def _setting(table: str, hosts: Path) -> str:
     return f'config_path = "{hosts}" under [plugins."{table}".registry]'
 
 
-def _config_path(config: ContainerdConfig, hosts: Path) -> Finding:
+def judge_config_path(config: ContainerdConfig, hosts: Path, mirror: str) -> Finding:
     value, file = config.config_path, config.set_in or config.files[0]
+    if not value.strip() and config.has_inline_mirrors and (inline := _inline_mirrors(config, mirror)):
+        return inline
     remedy = f"set {_setting(config.table, hosts)} in {file}, {_RESTART}"
+    if not value.strip() and config.overlooked and len(config.files) > 1:
+        remedy = f"set {_setting(config.table, hosts)} in the last file with that table, {_RESTART}"
     if config.has_inline_mirrors:
         remedy = f"move registry.mirrors into {hosts}, as containerd refuses to have both, and {remedy}"
     if not value.strip():
         cause = f" ({config.overlooked})" if config.overlooked else ""
         state = "empty" if config.set_in else "empty, as it is not set"
-        if config.overlooked and len(config.files) > 1:
-            remedy = f"set {_setting(config.table, hosts)} in the last file with that table, {_RESTART}"
-        message = f"containerd's config_path is {state}{cause}, so pulls pass the mirror by"
+        message = f"containerd's config_path is {state}{cause}, so pulls skip the mirror"
         return Finding("config_path", "problem", message, remedy)
-    leads_here = _same_folder(value.split(":")[0], hosts)
+    if config.has_inline_mirrors:
+        message = "config_path and registry.mirrors are both set, and containerd's CRI won't start with both"
+        return Finding("config_path", "problem", message, remedy)
+    first = value.split(":")[0]
     if ":" in value:
         joined = f"containerd's config_path, {quote(value)}, is folders joined by a colon"
-        if config.pulls_locally and leads_here:
+        if not config.pulls_locally:
+            message = f"{joined}, which its transfer service does not split: pulls skip the mirror"
+            return Finding("config_path", "problem", message, _keep_local(config, file))
+        if same_folder(first, hosts) and config.local_because:
+            return Finding("config_path", "ok", f"{joined}: that works while {config.local_because} is set")
+        if same_folder(first, hosts):
             message = (
                 f"{joined}: that works now, and stops once containerd pulls through its transfer service"
             )
+            remedy = f'when you upgrade to 2.1, set use_local_image_pull = true under [plugins."{NEW_TABLE}"]'
             return Finding("config_path", "warning", message, remedy)
-        message = f"{joined}, which its transfer service does not split: pulls pass the mirror by"
-        return Finding("config_path", "problem", message, remedy)
-    if not leads_here:
+    if not same_folder(first, hosts):
         message = f"containerd's config_path is {quote(value)}, and the hosts folder is {hosts}"
-        return Finding("config_path", "problem", message, f"make that path the --hosts-dir, or {remedy}")
+        return Finding("config_path", "problem", message, f"make {first} the --hosts-dir, or {remedy}")
     return Finding("config_path", "ok", f"containerd's config_path is {hosts}")
 
 
-def _same_folder(path: str, other: Path) -> bool:
-    return "\0" not in path and os.path.realpath(path) == os.path.realpath(other)
+def _keep_local(config: ContainerdConfig, file: Path) -> str:
+    """Advice for a config_path with a colon. Cutting it to one folder would drop the other's certificates."""
+    first = Path(config.config_path.split(":")[0])
+    return (
+        f'set use_local_image_pull = true under [plugins."{NEW_TABLE}"] in {file}; or move what the other '
+        f"folders hold into the first, and set {_setting(config.table, first)}; {_RESTART}"
+    )
+
+
+def _inline_mirrors(config: ContainerdConfig, mirror: str) -> Finding | None:
+    """None unless the older `registry.mirrors` leads to the mirror, as it does on Bottlerocket."""
+    is_first = {
+        name: bool(urls) and _is_mirror(urls[0], mirror) for name, urls in config.inline_mirrors.items()
+    }
+    if not any(is_first.values()):
+        return None
+    others = [name for name, first in ({"*": False} | is_first).items() if not first]
+    if not others:
+        return Finding(
+            "config_path", "ok", f"containerd has no config_path, and registry.mirrors puts {mirror} first"
+        )
+    message = f"registry.mirrors does not put the mirror first for {some([quote(name) for name in others])}"
+    return Finding(
+        "config_path", "warning", message, f"unless that is meant, put {mirror} first there, {_RESTART}"
+    )
+
+
+def check_containerd(
+    path: Path, hosts: Path, socket: Path, mirror: str, *, seeds_content: bool, daemon_is_up: bool
+) -> list[Finding]:
+    """All of `doctor`'s checks of containerd: its files, and then a trial pull to confirm them. Blocks."""
+    release = containerd_config.running_release(socket)
+    findings = check_config(path, hosts, socket, release, seeds_content=seeds_content, mirror=mirror)
+    config = None
+    with suppress(Invalid):
+        config = containerd_config.read(path, release)
+    if config and not config.config_path and _inline_mirrors(config, mirror):
+        covers_all = any(_is_mirror(url, mirror) for url in config.inline_mirrors.get("*", [])[:1])
+    else:
+        findings += check_hosts(hosts, mirror, has_containerd=bool(release) or os.path.exists(path))
+        findings += _hidden(containerd_config.hosts_roots(config, hosts), hosts, mirror)
+        covers_all = False
+        with suppress(OSError):
+            covers_all = not _flaw(hosts / DEFAULT / FILE, mirror)
+    reached = trial_pull.reaches_mirror(socket, mirror) if release else None
+    return trial_pull.weigh(findings, reached, expected=covers_all and daemon_is_up)
+
+
+def _hidden(roots: list[Path], hosts: Path, mirror: str) -> list[Finding]:
+    """Folders that appeared in a later root of config_path after `install`, and that `_default` hides."""
+    if roots[0] != hosts or not (hosts / DEFAULT).exists():
+        return []
+    try:
+        present = {registry_name(path.name) for path in subfolders(hosts)}
+        names = [str(x.path) for name, x in behind(roots, NodeFiles()).items() if name not in present]
+    except OSError as error:
+        return [Finding("hosts", "unknown", f"can't read {error.filename}: {error.strerror}")]
+    message = f"{hosts / DEFAULT} hides {some(names)} from containerd"
+    return [Finding("hosts", "problem", message, _install_command(hosts, mirror))] if names else []
+
+
+def _install_command(root: Path, mirror: str) -> str:
+    return f"run `p2pimg runtime install --hosts-dir {root} --mirror {mirror}`, or restart p2pimg's pod"
+
+
+def same_folder(path: str, other: Path) -> bool:
+    return bool(path) and "\0" not in path and os.path.realpath(path) == os.path.realpath(other)
 
 
 def _doubts(config: ContainerdConfig, socket: Path) -> Iterator[Finding]:
@@ -99,15 +184,20 @@ def _discarding(config: ContainerdConfig, seeds_content: bool) -> Finding:
     if not config.discards:
         return Finding(check, "ok", "containerd keeps the layers that it has unpacked")
     message = f"{check} is true: containerd deletes its layers, so this node seeds only what its cache holds"
-    remedy = f"set {check} = false in containerd's configuration, {_RESTART}"
+    change = f"set {check} = false"
+    if ":" in config.config_path:
+        # From 2.1, discarding may be all that keeps pulls off the transfer service, which ignores that path.
+        change += f' and, from containerd 2.1, use_local_image_pull = true under [plugins."{NEW_TABLE}"]'
     if seeds_content:
-        return Finding(check, "problem", message, f"{remedy}; or drop --containerd-root, and size the cache")
-    return Finding(check, "warning", message, f"give --cache-size room for the images in use, or {remedy}")
+        message += ", and --containerd-root saves no space"
+    return Finding(
+        check, "warning", message, f"give --cache-size room for the images in use; or {change}, {_RESTART}"
+    )
 
 
 def check_hosts(root: Path, mirror: str, *, has_containerd: bool = True) -> list[Finding]:
     """containerd reads one folder for each registry: its own if there is one, else `_default`."""
-    install = f"run `p2pimg runtime install --hosts-dir {root} --mirror {mirror}`, or restart p2pimg's pod"
+    install = _install_command(root, mirror)
     try:
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
     except OSError as error:
@@ -129,14 +219,14 @@ def check_hosts(root: Path, mirror: str, *, has_containerd: bool = True) -> list
         # A file of p2pimg's own that leaves the mirror out is what --exclude makes.
         verdict = "warning" if flaw == _LEFT_OUT and mirrored else "problem"
         if name == DEFAULT:
-            message = f"{root / name} {flaw}, so registries with no folder of their own pass the mirror by"
+            message = f"{root / name} {flaw}, so registries with no folder of their own skip the mirror"
         else:
             shadows = f"shadows {DEFAULT} and " if DEFAULT in flaws else ""
-            message = f"{root / name} {shadows}{flaw}, so pulls from {name} pass the mirror by"
+            message = f"{root / name} {shadows}{flaw}, so pulls from {name} skip the mirror"
         remedy = f"mend the file and {install}" if flaw.startswith(_UNUSABLE) else install
         findings.append(Finding("hosts", verdict, message, f"unless that is meant, {remedy}"))
     if mirrored and root / DEFAULT not in folders:
-        message = f"{root} has no {DEFAULT}, so registries with no folder of their own pass the mirror by"
+        message = f"{root} has no {DEFAULT}, so registries with no folder of their own skip the mirror"
         findings.append(Finding("hosts", "warning", message, f"unless that is meant, {install}"))
     return findings or [Finding("hosts", "ok", f"every folder in {root} puts {mirror} first")]
 

@@ -2,28 +2,29 @@
 
 containerd reads exactly one folder per registry: its own if there is one, however little that holds, else
 `_default`. So the mirror goes into every folder, and a registry that must differ from `_default` gets a
-folder that repeats what the user has there.
+folder that repeats what the user has there. If config_path has more roots, a new `_default` would hide all
+their folders, so each of those is repeated here too.
 """
 
 from __future__ import annotations
 
-import os
-import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from p2pimg.oci.errors import Invalid
-from p2pimg.oci.reference import DOCKER_HUB, parse_registry
+from p2pimg.oci.reference import parse_registry
 from p2pimg.runtime import edits
 from p2pimg.runtime.containerd import hosts_file
+from p2pimg.runtime.containerd.folders import DEFAULT, FILE, Folder, rebased, registry_name, subfolders
 from p2pimg.runtime.containerd.hosts_file import Original
 from p2pimg.runtime.edits import Outcome
+from p2pimg.runtime.own_hosts import certificates_by_name
 from p2pimg.runtime.routing import DEFAULT_MIRROR, Routing
 
-DEFAULT = "_default"
-FILE = "hosts.toml"
+__all__ = ["DEFAULT", "FILE", "install", "remove"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,20 +34,23 @@ class _Edit:
     new: bytes | None
     original: Original
     note: str = ""
+    mode: int = 0o644  # for a new file
 
 
-def install(root: Path, routing: Routing) -> list[Outcome]:
+def install(root: Path, routing: Routing, behind: Mapping[str, Folder] | None = None) -> list[Outcome]:
+    """`behind` holds the folders that containerd finds in later roots of its config_path."""
+    behind = behind or {}
     with edits.locked(root):
-        folders = _folders(root)
-        exceptions = routing.only | routing.excluded
+        folders = subfolders(root)
+        exceptions = routing.only | routing.excluded | (behind.keys() - {DEFAULT})
         if routing.strict and routing.own_registry:
             exceptions |= {routing.own_registry}
         # An alias such as index.docker.io is a folder that containerd reads for that spelling only.
-        needed = {DEFAULT} | (exceptions - {_with_port(folder.name).lower() for folder in folders})
+        needed = {DEFAULT} | (exceptions - {registry_name(folder.name).lower() for folder in folders})
         planned, outcomes, depth = [], [], max(map(_new_folders, folders), default=0)
         for folder in sorted({*folders, *(root / name for name in needed)}):
             try:
-                planned.append(_plan(folder, routing, depth))
+                planned.append(_plan(folder, routing, depth, behind))
             except (Invalid, OSError) as error:
                 outcomes.append(Outcome.failure(folder / FILE, error))
         return sorted(outcomes + _apply(planned), key=lambda outcome: outcome.path)
@@ -56,7 +60,7 @@ def remove(root: Path, unmarked: str | None = None) -> list[Outcome]:
     """Undoes `install`. In files without its marks, entries for the mirror `unmarked` are deleted."""
     with edits.locked(root):
         planned, outcomes = [], []
-        for folder in _folders(root):
+        for folder in subfolders(root):
             try:
                 if (old := edits.read(folder / FILE)) is not None:
                     planned.append(_plan_removal(folder / FILE, old, unmarked))
@@ -65,20 +69,9 @@ def remove(root: Path, unmarked: str | None = None) -> list[Outcome]:
         return sorted(outcomes + _apply(planned), key=lambda outcome: outcome.path)
 
 
-def _folders(root: Path) -> list[Path]:
-    try:
-        return sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
-    except FileNotFoundError:
-        return []
-
-
-def _with_port(folder_name: str) -> str:
-    return re.sub(r"_(\d+)_$", r":\1", folder_name)
-
-
 def _registry(folder: Path) -> str | None:
     try:
-        return parse_registry(_with_port(folder.name))
+        return parse_registry(registry_name(folder.name))
     except Invalid:
         return None
 
@@ -97,33 +90,31 @@ def _new_folders(folder: Path) -> int:
         return 0
 
 
-def _plan(folder: Path, routing: Routing, depth: int) -> _Edit:
+def _plan(folder: Path, routing: Routing, depth: int, behind: Mapping[str, Folder]) -> _Edit:
     """`depth` is how many folders earlier runs made. The files that remember that may be about to go."""
     path, registry = folder / FILE, _registry(folder)
     old, original = _original(path)
     if original.new_folders:
         original = replace(original, new_folders=max(original.new_folders, depth))
     mirrored, strict = routing.mirrors(registry), routing.is_strict(registry)
-    implied = {} if original.text else _certificates(folder)
-    stands_in = folder.name != DEFAULT and original.new_folders > 0 and original.data is None and not implied
-    if stands_in:
-        if mirrored == routing.mirrors(None) and (not mirrored or strict == routing.strict):
-            return _Edit(path, old, None, original)  # `_default` says the same
-        implied = _inherited(folder.parent / DEFAULT)
-    elif not mirrored:
-        return _Edit(path, old, original.data, original)
+    implied = {} if original.text else certificates_by_name(folder)
+    is_ours, note = original.new_folders > 0 and original.data is None and not implied, ""
+    if not mirrored and not (is_ours and routing.mirrors(None)):
+        return _Edit(path, old, original.data, original)  # nothing of p2pimg's applies to this registry
+    if is_ours:
+        name = registry_name(folder.name)
+        like_default = mirrored == routing.mirrors(None) and strict == routing.strict
+        if name != DEFAULT and name not in behind and like_default:
+            return _Edit(path, old, None, original)
+        if hidden := behind.get(name) or behind.get(DEFAULT):
+            if hidden.error:
+                raise Invalid(f"it must repeat {hidden.path}, which can't be read: {hidden.error}")
+            implied, note = hidden.settings, f"it repeats {hidden.path}"
+        elif name != DEFAULT:
+            implied = _inherited(folder.parent / DEFAULT)
     new = hosts_file.with_mirror(original, implied, routing.mirror if mirrored else None, strict)
-    server = hosts_file.parse(original.text).get("server")
-    return _Edit(path, old, new, original, _server_note(registry, server))
-
-
-def _server_note(registry: str | None, server: object) -> str:
-    if not registry or not isinstance(server, str) or "@" in server:
-        return ""
-    usual = {registry, "registry-1.docker.io"} if registry == DOCKER_HUB else {registry}
-    if server.removeprefix("https://").rstrip("/") in usual:
-        return ""
-    return f"it sets a server: check that the daemon has --upstream {registry}={server}"
+    has_headers = any("header" in table for table in (implied, *implied.get("host", {}).values()))
+    return _Edit(path, old, new, original, note, 0o600 if has_headers else 0o644)  # a header may be a login
 
 
 def _plan_removal(path: Path, old: bytes, unmarked: str | None) -> _Edit:
@@ -140,34 +131,14 @@ def _plan_removal(path: Path, old: bytes, unmarked: str | None) -> _Edit:
     return _Edit(path, old, original.data, original, note if named and not unmarked else "")
 
 
-def _certificates(folder: Path) -> dict[str, Any]:
-    """What containerd picks up by file name, but only while the folder has no hosts.toml."""
-    names = sorted(path.name for path in folder.iterdir() if not path.is_dir()) if folder.is_dir() else []
-    authorities = [name for name in names if name.endswith(".crt")]
-    clients = [
-        [name, key if (key := name.removesuffix(".cert") + ".key") in names else name]
-        for name in names
-        if name.endswith(".cert")
-    ]
-    return {key: value for key, value in (("ca", authorities), ("client", clients)) if value}
-
-
 def _inherited(default: Path) -> dict[str, Any]:
     """The user's `_default`, as a sibling folder has to write it."""
     try:
         text = _original(default / FILE)[1].text
-        settings = hosts_file.parse(text) if text else _certificates(default)
+        settings = hosts_file.parse(text) if text else certificates_by_name(default)
     except Invalid:
-        settings = _certificates(default)  # as containerd does with a file that it can't parse
-
-    def rebased(value: object) -> object:
-        if isinstance(value, list):
-            return [rebased(item) for item in value]
-        return os.path.join("..", DEFAULT, value) if isinstance(value, str) else value
-
-    for table in (settings, *settings.get("host", {}).values()):
-        table.update({key: rebased(table[key]) for key in ("ca", "client") if key in table})
-    return settings
+        settings = certificates_by_name(default)  # as containerd does with a file that it can't parse
+    return rebased(settings, f"../{DEFAULT}")
 
 
 def _apply(planned: list[_Edit]) -> list[Outcome]:
@@ -181,7 +152,8 @@ def _apply(planned: list[_Edit]) -> list[Outcome]:
             if other := next((link for link in links if link.new != edit.new), None):
                 raise Invalid(f"it is the same file as {other.path}, which needs other settings")
             if edit.old is not None or edit.new is not None:
-                action = edits.settle(edit.path, edit.old, edit.new, undoing=edit.new == edit.original.data)
+                undoing = edit.new == edit.original.data
+                action = edits.settle(edit.path, edit.old, edit.new, undoing=undoing, mode=edit.mode)
                 outcomes.append(Outcome(edit.path, action, edit.note))
         except (Invalid, OSError) as error:
             outcomes.append(Outcome.failure(edit.path, error))

@@ -4,7 +4,7 @@ The file is its own record, so there is no backup to go stale:
 
 - every line that p2pimg adds ends in ADDED;
 - every line that it switches off starts with OFF;
-- its first line lists what else must be undone.
+- a comment at its top lists what else must be undone.
 
 All other lines are the user's, wherever they stand and whenever they were written.
 """
@@ -74,10 +74,12 @@ def without_mirror(data: bytes) -> Original:
         return Original(text, bom=bom)
     parse(text)
     kept, facts, in_our_table = [], "", False
+    our_table: tuple[str, ...] = ()
     for statement in _statements(text):
         ours = statement.text.rstrip().endswith(ADDED.strip())
         if statement.is_header:
-            in_our_table = ours or (in_our_table and len(statement.table) > 2)
+            our_table = statement.table if ours else our_table
+            in_our_table = ours or (len(statement.table) > 2 and statement.table[:2] == our_table[:2])
         if statement.text.startswith(_TITLE):
             facts = statement.text
         elif statement.text.startswith(OFF.rstrip()):
@@ -127,8 +129,11 @@ def with_mirror(original: Original, implied: dict[str, Any], mirror: str | None,
         entry = [f"server = {json.dumps(mirror)}", _CAPABILITIES, *entry]
     elif not mirror and not before.get("host"):
         entry = ["[host]"] * ("host" not in before)  # containerd 1.x drops a file without one
-    lines.insert(_first_table(statements), added(*entry))
-    result = _title(original, text) + newline + "".join(lines)
+    # A comment on the first line stays there: k3s deletes a stale file only if that line is its own.
+    top = int(original.text.startswith("#"))
+    lines.insert(max(top, _first_table(statements)), added(*entry))
+    lines.insert(top, _title(original, text) + newline)
+    result = "".join(lines)
     if mirror:
         _check(result, before, mirror, strict)
     return result.encode()

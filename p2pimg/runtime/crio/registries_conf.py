@@ -1,13 +1,16 @@
 """CRI-O and podman: one drop-in beside the user's registries.conf, which is never edited.
 
 They name no registry in their requests, so each needs an entry whose mirror carries it as a path. A drop-in's
-entry replaces any earlier one with the same prefix, so the user's settings are repeated in it.
+entry replaces any earlier one with the same prefix, so the user's settings are repeated in it. A second
+drop-in, in registries.d, keeps signatures working: see `signatures`.
 """
 
 from __future__ import annotations
 
+import json
 import re
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ import tomlkit
 
 from p2pimg.oci.errors import Invalid
 from p2pimg.runtime import edits
+from p2pimg.runtime.crio import signatures
 from p2pimg.runtime.edits import Outcome
 from p2pimg.runtime.routing import Routing
 
@@ -31,6 +35,7 @@ WELL_KNOWN = (
 )
 
 _TITLE = "# Written by 'p2pimg runtime install'. Edit the other files instead, then run that again.\n"
+_RELOAD = "CRI-O needs 'systemctl reload crio', unless it has auto_reload_registries"
 
 _Entry = dict[str, Any]
 
@@ -39,32 +44,37 @@ def install(root: Path, routing: Routing) -> list[Outcome]:
     path = root / DROP_IN
     with edits.locked(root):
         entries: dict[str, _Entry] = {}
-        for source in (root / "registries.conf", *sorted(path.parent.glob("*.conf"))):
-            try:
-                entries |= {} if source == path else _entries(source)
-            except (Invalid, OSError) as error:
-                # It may block a registry, and an entry written without knowing so would open it.
-                return [Outcome.failure(source, error)]
+        signing = signatures.Signatures()
+        try:
+            for source in (root / "registries.conf", *sorted(path.parent.glob("*.conf"))):
+                entries |= {} if source == path else read_entries(source)
+            for source in signatures.sources(root):
+                signing.read(source)
+        except (Invalid, OSError) as error:
+            # It may block a registry, and an entry written without knowing so would open it.
+            return [Outcome.failure(source, error)]
         for registry in routing.only or WELL_KNOWN:
             entries.setdefault(registry, _covering(registry, entries))
-        wanted = {
-            prefix: entry
-            for prefix, entry in sorted(entries.items())
-            if routing.mirrors(prefix.partition("/")[0]) and not entry.get("blocked")
-        }
-        # A repository's name, which is where the registry has to go, can hold neither a port nor a wildcard.
-        unfit = [prefix for prefix, entry in wanted.items() if not _fits_in_a_path(entry.get("location", ""))]
-        tables = [
-            _mirrored(prefix, entry, routing) for prefix, entry in wanted.items() if prefix not in unfit
-        ]
+        tables, left_out = [], defaultdict(list)
+        for prefix, entry in sorted(entries.items()):
+            if routing.mirrors(prefix.partition("/")[0]) and not entry.get("blocked"):
+                if reason := _obstacle(prefix, entry, signing):
+                    left_out[reason].append(prefix)
+                else:
+                    tables.append(_mirrored(prefix, entry, routing))
+        notes = [f"not mirrored, as {reason}: {', '.join(names)}" for reason, names in left_out.items()]
+        scopes = signing.attachment_scopes((table["location"] for table in tables), routing.address)
+        outcomes = _settle_signatures(root, scopes)  # first, so that no pull meanwhile lacks its signatures
+        if any(outcome.action == "failed" for outcome in outcomes):
+            return outcomes
         try:
             old = edits.read(path)
             folders = edits.missing_folders(path) if old is None else _new_folders(old)
             text = f"{_TITLE}# Folders made for it: {folders}\n\n{tomlkit.dumps({'registry': tables})}"
-            note = f"not mirrored, as only plain host names can be: {', '.join(unfit)}" if unfit else ""
-            return [Outcome(path, edits.settle(path, old, text.encode()), note)]
+            action = edits.settle(path, old, text.encode())
         except (Invalid, OSError) as error:
-            return [Outcome.failure(path, error)]
+            return [Outcome.failure(path, error), *outcomes]
+        return [Outcome(path, action, "; ".join(notes + [_RELOAD] * (action != "unchanged"))), *outcomes]
 
 
 def remove(root: Path) -> list[Outcome]:
@@ -72,13 +82,37 @@ def remove(root: Path) -> list[Outcome]:
     with edits.locked(root):
         try:
             if (old := edits.read(path)) is None:
-                return []
+                return _settle_signatures(root, {})
             folders = _new_folders(old)
             action = edits.settle(path, old, None)
         except (Invalid, OSError) as error:
             return [Outcome.failure(path, error)]
         edits.drop_folders(path, folders)
-        return [Outcome(path, action)]
+        return [Outcome(path, action, _RELOAD), *_settle_signatures(root, {})]
+
+
+def _obstacle(prefix: str, entry: _Entry, signing: signatures.Signatures) -> str:
+    """Why pulls under this prefix would lose something by going through the mirror."""
+    location = entry["location"]
+    if not _fits_in_a_path(location):
+        # The registry's name has to travel in a repository's name, which can hold no port and no wildcard.
+        return "only plain host names can be"
+    if "/" in location and entry.get("mirror"):
+        return "the daemon can follow a whole registry's mirrors, but not those of a part of one"
+    if signing.need_lookaside(prefix, location):
+        return "their signatures are on a lookaside server, where the mirror's name would not find them"
+    return ""
+
+
+def _settle_signatures(root: Path, scopes: dict[str, dict[str, bool]]) -> list[Outcome]:
+    path = root / signatures.DROP_IN
+    new = (_TITLE + json.dumps({"docker": scopes}, indent=2) + "\n").encode() if scopes else None
+    try:
+        if (old := edits.read(path)) and not old.startswith(_TITLE.encode()):
+            raise Invalid("p2pimg did not write it")
+        return [Outcome(path, edits.settle(path, old, new))] if old or new else []
+    except (Invalid, OSError) as error:
+        return [Outcome.failure(path, error)]
 
 
 def _new_folders(drop_in: bytes) -> int:
@@ -88,7 +122,7 @@ def _new_folders(drop_in: bytes) -> int:
     return int(match[1])
 
 
-def _entries(path: Path) -> dict[str, _Entry]:
+def read_entries(path: Path) -> dict[str, _Entry]:
     try:
         settings = tomllib.loads(edits.decode(edits.read(path) or b"").removeprefix("\ufeff"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

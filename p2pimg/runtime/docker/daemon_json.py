@@ -58,6 +58,12 @@ def remove(path: Path) -> list[Outcome]:
         return [Outcome(path, action, "" if action == "unchanged" else _RELOAD)]
 
 
+def own_settings(path: Path) -> dict[str, Any]:
+    """The file's settings without the mirror, or none if p2pimg is not installed in it."""
+    record = _read_record(path)
+    return _parse(_undone(edits.read(path), record)) if record else {}
+
+
 def _record_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.p2pimg")
 

@@ -1,0 +1,40 @@
+"""Installs the mirror in containerd's hosts folder, and names what the daemon can't take over from it.
+
+`p2pimg runtime install` and the chart's init container both come through here.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from p2pimg.oci.errors import Invalid, Unavailable
+from p2pimg.runtime.containerd import checks, config, folders, hosts_dir, own_hosts
+from p2pimg.runtime.edits import Outcome
+from p2pimg.runtime.node_files import NodeFiles
+from p2pimg.runtime.own_hosts import Gap
+from p2pimg.runtime.routing import Routing
+from p2pimg.runtime.survey import with_gaps
+
+
+def install_containerd(
+    root: Path, config_file: Path | None, routing: Routing, files: NodeFiles
+) -> list[Outcome]:
+    settings = None
+    if config_file and os.path.lexists(config_file):
+        with suppress(Invalid):  # it is named among the gaps
+            settings = config.read(config_file)
+    roots = config.hosts_roots(settings, root)
+    try:
+        behind = folders.behind(roots, files) if roots[0] == root else {}
+    except OSError as error:
+        raise Unavailable(f"can't read {error.filename}, which is in config_path: {error.strerror}") from None
+    outcomes = hosts_dir.install(root, routing, behind)
+    gaps = own_hosts.read(root, config_file, files).gaps
+    # Whether a colon does harm depends on containerd's release, which only `doctor` finds out.
+    if settings and not checks.same_folder(settings.config_path.split(":")[0], root):
+        finding = checks.judge_config_path(settings, root, routing.mirror)
+        if finding.verdict == "problem":
+            gaps.append(Gap(settings.files[0], finding.message, finding.remedy))
+    return with_gaps(outcomes, gaps)
