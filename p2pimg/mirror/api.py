@@ -20,6 +20,7 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, quote
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Repository, parse_target
+from p2pimg.pull.node_identity import NodeIdentity
 from p2pimg.pull.puller import Access, Puller
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Mirror:
         self.bypass_all = False
         self.bypassed: Container[str] = ()  # registries whose pulls are refused, so that clients fall back
         self._takes_logins = trusted or takes_logins
+        self._node_identity = NodeIdentity(puller.parts.rules)
         self._puller, self._trusted = puller, trusted
         self._holder, self._blobs = holder, BlobResponder(puller, holder)
         self._realm = Realm(lambda: puller.parts.network.keys.accepted_secrets("mirror tokens"))
@@ -130,6 +132,7 @@ class Mirror:
             if self._trusted:
                 access = await self._puller.access(repository, login or ANONYMOUS)
             else:
+                await self._node_identity.refuse_if_presented_to(repository.registry)
                 access = Access.for_pod(repository, login or ANONYMOUS)
             try:
                 return await self._serve(request, access, kind, target)

@@ -63,6 +63,12 @@ class Certificates:
         return self._build(tuple((path, stat.st_mtime_ns, stat.st_size) for path, stat in found), tls, named)
 
 
+def has_client_pair(folder: Path, hosts: tuple[str, ...]) -> bool:
+    """Whether a client certificate is filed under any of `hosts`. Blocks."""
+    names = {name for host in hosts if _HOST.fullmatch(host) for name in _spellings(host)}
+    return any(any((folder / name).glob("*.cert")) for name in names)
+
+
 def _spellings(host: str) -> tuple[str, str, str]:
     """Docker's names for a host's folder, and containerd's: `host_5000_`."""
     name, port = match.groups() if (match := re.fullmatch(r"(.+):([0-9]+)", host)) else (host, "443")

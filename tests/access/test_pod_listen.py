@@ -25,7 +25,12 @@ def daemon(tmp_path_factory, registry):
     folder, port = tmp_path_factory.mktemp("pods"), free_port()
     options = ["--pod-listen", f"127.0.0.1:{port}", "--open-repository", "registry.test/open/*"]
     options += ["--docker-config", docker_config(folder, *NODE)]
-    with Daemon(folder, {registry.name: registry.url}, options=options) as daemon:
+    (folder / "certs/mutual.test").mkdir(parents=True)
+    (folder / "certs/mutual.test/node.cert").touch()
+    options += ["--certs-dir", folder / "certs"]
+    with Daemon(
+        folder, {registry.name: registry.url, "mutual.test": registry.url}, options=options
+    ) as daemon:
         daemon.pod = lambda login=None, ns=registry.name: Client(f"http://127.0.0.1:{port}", ns, login)
         yield daemon
 
@@ -43,6 +48,14 @@ def test_a_cached_image_needs_the_pods_own_login(daemon, registry, name):
     with daemon.pod(BUILDER) as pod:
         assert pod.pull(f"{name}:1").size == image.size
     assert registry.counts.blob_bytes == 0
+
+
+def test_a_registry_that_knows_the_node_by_a_certificate_is_refused(daemon, registry):
+    registry.publish("app:1", 1000)
+    with daemon.client(BUILDER, ns="mutual.test") as runtime, daemon.pod(BUILDER, "mutual.test") as pod:
+        assert runtime.request("GET", "/v2/app/manifests/1").status == 200
+        refusal = pod.request("GET", "/v2/app/manifests/1")
+    assert (refusal.status, b"client certificate" in refusal.body) == (403, True)
 
 
 @pytest.mark.parametrize("path", ["/admin/v1/", "/admin/v1/ListCache", "/metrics", "/"])
