@@ -161,6 +161,15 @@ class Settings:
     pull_secrets_dir: Path | None = o.option(
         "DIR", "Docker config files, which entries of --warm-pools name as their pull-secret", o.parse_path
     )
+    adopt_images: bool = o.switch(
+        "check the images in --containerd-root with their registries, so that they survive an outage", True
+    )
+    containerd_images: Path | None = o.option(
+        "FILE", "containerd's images as JSON, where its metadata database can't be read", o.parse_path
+    )
+    min_copies: int = o.option(
+        "N", "how many nodes keep each image in use; 0 keeps no extra copies", o.parse_copies, "0"
+    )
     transport: Transport = o.option(
         "CARRIER",
         "what carries large layers: torrent, stream, or auto for streams only where libtorrent can't keep up",
@@ -215,7 +224,16 @@ OPTIONS: dict[str, o.Option] = {
 # The options that a running daemon takes from its config file when that changes.
 LIVE = frozenset(
     {
-        *("label", "keep_warm", "keep_warm_unpack", "bypass", "bypass_registry", "log_level", "prefetch"),
+        *(
+            "label",
+            "keep_warm",
+            "keep_warm_unpack",
+            "bypass",
+            "bypass_registry",
+            "min_copies",
+            "log_level",
+            "prefetch",
+        ),
         *("upload_limit", "download_limit", "cache_size", "min_free", "max_wait"),
         *("origin_connections", "origin_node_connections", "origin_rate", "origin_bandwidth"),
         *("tag_ttl", "auth_ttl", "auth_grace"),

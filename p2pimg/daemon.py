@@ -18,6 +18,9 @@ import uvloop
 from aiohttp import web
 
 from p2pimg import __version__
+from p2pimg.admin.copies.adoption import Adopter
+from p2pimg.admin.copies.keeper import Keeper
+from p2pimg.admin.copies.messages import ListAtRisk
 from p2pimg.admin.doctor.checkup import Checkup
 from p2pimg.admin.doctor.messages import Whereabouts
 from p2pimg.admin.health import Health
@@ -49,7 +52,15 @@ from p2pimg.runtime.kubernetes.taint import lift_taint
 from p2pimg.store import folder
 from p2pimg.store.cache import Cache
 from p2pimg.store.content import ContentStore
-from p2pimg.wiring import limits_of, make_fast_unpack, make_parts, make_unpacker, read_keys, update_parts
+from p2pimg.wiring import (
+    image_lister,
+    limits_of,
+    make_fast_unpack,
+    make_parts,
+    make_unpacker,
+    read_keys,
+    update_parts,
+)
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +125,10 @@ class Daemon:
         )
         self.operations.keep_warm.use_files(settings.warm_pools, settings.pull_secrets_dir)
         admin, fanout = self.operations.admin, self.operations.fanout
+        warmer = self.operations.keep_warm.warmer
+        self.adopter = Adopter(self.puller, warmer.planner)
+        self.copies = Keeper(self.puller, fanout, warmer, self.adopter, self.operations.conditions)
+        admin.add(ListAtRisk, self.copies.list_at_risk)
         self.imports = Imports(self.puller, fanout)
         self.uploads = ImportUploads(self.puller, admin, self.imports)
         paths = settings.hosts_dir, settings.containerd_config, settings.containerd_socket
@@ -143,6 +158,7 @@ class Daemon:
         for mirror in self.mirrors:
             mirror.bypass_all, mirror.bypassed = settings.bypass, settings.bypass_registry
         self.operations.conditions.report("bypass", bypass_findings(settings))
+        self.copies.counter.minimum = settings.min_copies
         self.operations.keep_warm.configure(settings.keep_warm, settings.keep_warm_unpack)
 
     async def run(self, stop: asyncio.Event, flags: Mapping[str, list[str]] | None = None) -> None:
@@ -168,6 +184,8 @@ class Daemon:
                 self._start(self.content.run())
             if settings.containerd_root:
                 self._start(BypassWatch(self.puller, settings.containerd_root).run())
+            if list_images := image_lister(settings):
+                self._start(self.adopter.run(list_images))
             for service in (
                 parts.coordinators,
                 self.coordinator,
@@ -175,6 +193,7 @@ class Daemon:
                 parts.cache,
                 self.health,
                 self.operations,
+                self.copies,
                 self.puller.journal,
             ):
                 self._start(service.run())

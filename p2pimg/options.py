@@ -101,6 +101,12 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_copies(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,2}", text.strip()):
+        raise Invalid(f"{quote(text)} is not a number of copies from 0 to 99")
+    return int(text)
+
+
 def parse_rate(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text.strip()) or not float(text):
         raise Invalid(f"{quote(text)} is not a number above 0")

@@ -1,5 +1,8 @@
 """Turns settings into the parts that the daemon runs."""
 
+from collections.abc import Callable
+from functools import partial
+
 from p2pimg import config
 from p2pimg.cluster.budget import Limits
 from p2pimg.cluster.coordinators import PROBED, Coordinators
@@ -8,6 +11,7 @@ from p2pimg.cluster.network import Network
 from p2pimg.config import Settings
 from p2pimg.inheritance import Inheritance
 from p2pimg.oci.address import Address
+from p2pimg.runtime.containerd import images
 from p2pimg.runtime.pulling.unpack import Unpacker
 from p2pimg.store.cache import Cache
 from p2pimg.swarm.session import Swarm
@@ -99,6 +103,15 @@ def limits_of(s: Settings, registry: str) -> Limits:
         s.origin_rate.get(registry, s.origin_rate[""]),
         s.origin_bandwidth.get(registry, s.origin_bandwidth[""]),
     )
+
+
+def image_lister(settings: Settings) -> Callable[[], dict[str, str]] | None:
+    """What lists containerd's images, if they are to be adopted."""
+    if not settings.containerd_root or not settings.adopt_images:
+        return None
+    if settings.containerd_images:
+        return partial(images.read_list, settings.containerd_images)
+    return partial(images.read_database, images.database_of(settings.containerd_root))
 
 
 def make_unpacker(settings: Settings) -> Unpacker:

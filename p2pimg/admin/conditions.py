@@ -9,7 +9,7 @@ from typing import Literal
 
 from p2pimg.runtime.findings import Finding
 
-Kind = Literal["config_errors", "config_restart_needed", "bypass", "keep_warm_errors"]
+Kind = Literal["config_errors", "config_restart_needed", "bypass", "keep_warm_errors", "short_of_copies"]
 
 # Each kind is a gauge of that name, which counts its findings.
 _GAUGES: dict[Kind, str] = {
@@ -17,6 +17,7 @@ _GAUGES: dict[Kind, str] = {
     "config_restart_needed": "Changed settings that take effect only after a restart",
     "bypass": "1 while the mirror sends some or all pulls to their registries",
     "keep_warm_errors": "Keep-warm entries that fail, and warm pool files that are broken",
+    "short_of_copies": "1 on the node that counts copies, while images have fewer than --min-copies",
 }
 
 

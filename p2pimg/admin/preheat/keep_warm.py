@@ -40,7 +40,7 @@ class KeepWarm:
         conditions: Conditions | None = None,
     ) -> None:
         self.file_errors: list[str] = []
-        self._puller, self._warmer, self._conditions = puller, warmer, conditions or Conditions()
+        self._puller, self.warmer, self._conditions = puller, warmer, conditions or Conditions()
         self._files: PoolFiles | None = None
         self._secrets: Path | None = None
         self._from_files: list[Entry] = []
@@ -123,7 +123,7 @@ class KeepWarm:
                 parts.cache.unpin(name)
         for image, entry in wanted.items():
             if image not in self._running:
-                follower = Follower(self._puller, self._warmer, entry, self._secrets, self._report)
+                follower = Follower(self._puller, self.warmer, entry, self._secrets, self._report)
                 self._running[image] = follower, parts.tasks.spawn(follower.run())
         self._report()
 
