@@ -10,7 +10,9 @@ from p2pimg.admin.cache.usage import GROUPINGS, check_grouping
 from p2pimg.admin.messages import CachedImage, Changes, Holdings, ListCache, Remove, Unpin
 from p2pimg.admin.patterns import Patterns, is_pattern
 from p2pimg.cli import output
+from p2pimg.cli.at_risk import list_at_risk
 from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.oci.errors import Invalid
 from p2pimg.oci.model import parse_name
 
 app = output.new_app(
@@ -38,6 +40,9 @@ def ls(
     group_by: Annotated[
         str | None, Option(metavar="|".join(GROUPINGS), help="Add images up, the largest group first.")
     ] = None,
+    at_risk: Annotated[
+        bool, Option("--at-risk", help="Only the cluster's images in use that are short of --min-copies.")
+    ] = False,
 ) -> None:
     """List the images that are held, whole or in part.
 
@@ -47,10 +52,16 @@ def ls(
     \b
     Examples:
       p2pimg cache ls
+      p2pimg cache ls --at-risk
       p2pimg cache ls --cluster --json nginx:1.27
       p2pimg cache ls --cluster --group-by repository 'ghcr.io/org/*'
     """
-    Patterns(images or [])
+    patterns = Patterns(images or [])
+    if at_risk and group_by is not None:
+        raise Invalid("give --at-risk or --group-by, not both")
+    if at_risk:
+        list_at_risk(Connection(daemon, key_file), patterns, as_json)
+        return
     if group_by is not None:
         check_grouping(group_by := group_by.strip().lower())
     names = [image if is_pattern(image) else str(parse_name(image)) for image in images or []]

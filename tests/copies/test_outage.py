@@ -103,3 +103,7 @@ def test_copies_are_made_with_the_registry_down_and_outlive_their_source(site):
         return OLD in (rows := at_risk(last)) and rows[OLD].holders == [last.name]
 
     wait_for(is_listed, "the image to be listed", interval=1)
+    [row] = [
+        line for line in last.cli("cache", "ls", "--at-risk").stdout.splitlines() if line.startswith(OLD)
+    ]
+    assert all(part in row for part in ("1 of 2", last.name))

@@ -31,7 +31,7 @@ from p2pimg.admin.preheat.plans import Plan, fact_keys, item_keys, local_plan
 from p2pimg.admin.preheat.warmer import Warmer
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
-from p2pimg.oci.errors import Error, Invalid, NotFound, Unavailable
+from p2pimg.oci.errors import Error, Forbidden, Invalid, NotFound, Unavailable
 from p2pimg.oci.login import ANONYMOUS
 from p2pimg.oci.reference import Reference
 from p2pimg.pull.access import descriptor_of, grant_key, manifest_key
@@ -128,11 +128,20 @@ class Keeper:
                 with suppress(Invalid):  # a model's branch is no image
                     pulled.add((Reference.parse(key.removeprefix("tag/")), descriptor_of(fact).digest))
         for image in in_runtime | pulled:
+            if self._is_evicted(image[1]):
+                continue
             if plan := self._in_use.get(image) or await local_plan(self._puller, *image):
                 plan.manifests = [(digest, b"") for digest, _ in plan.manifests]
                 if image in in_runtime or all(map(self._cache.finished, plan.digests)):
                     found[image] = plan
         self._in_use = found
+
+    def _is_evicted(self, digest: Digest) -> bool:
+        try:
+            self._puller.evicted.check(digest)
+        except Forbidden:
+            return True
+        return False
 
     def _kept(self) -> dict[Key, list[Digest]]:
         kept = {}
