@@ -81,7 +81,7 @@ class Reloader:
             log.error(
                 "the config file is broken: keeping the last good settings", extra={"error": str(error)}
             )
-            remedy = "Correct the file. The last good settings are in force, but a restart would fail."
+            remedy = "correct the file; the last good settings are in force, but a restart would fail"
             self._conditions.report("config_errors", [Finding("config", "problem", str(error), remedy)])
             return
         if self._good is not None or live or asked:
@@ -94,7 +94,7 @@ class Reloader:
     def _report_waiting(self, flags: list[str]) -> None:
         if flags:
             log.warning("changed settings need a restart", extra={"settings": flags})
-        remedy = "Restart the daemon, or change the setting back."
+        remedy = "restart the daemon, or change the setting back"
         findings = (
             Finding("config", "warning", f"{f} has changed, and needs a restart", remedy) for f in flags
         )
@@ -112,4 +112,4 @@ def bypass_findings(settings: Settings) -> list[Finding]:
         return []
     which = "all pulls" if settings.bypass else f"pulls from {some(settings.bypass_registry)}"
     message = f"{which} bypass the mirror, and go to the registry outside the budget"
-    return [Finding("bypass", "warning", message, "Turn bypass off once the emergency is over.")]
+    return [Finding("bypass", "warning", message, "turn bypass off once the emergency is over")]

@@ -68,16 +68,19 @@ class Counter:
         for key, image in short:
             if len(self._copying) >= _COPIES_AT_ONCE:
                 break
-            if key not in self._copying and image.best[1].seen and (node := _choose(key, image, nodes, now)):
+            if key not in self._copying and image.best.seen and (node := _choose(key, image, nodes, now)):
                 self._copying[key] = node.name
-                parts.tasks.spawn(self._copy(key, image, node, image.best[0]))
+                parts.tasks.spawn(self._copy(key, image, node))
             await asyncio.sleep(0)
         return len(short)
 
-    async def _copy(self, key: Key, image: Image, node: Node, source: str) -> None:
+    async def _copy(self, key: Key, image: Image, node: Node) -> None:
+        call = KeepCopy(key, [source for source, _ in image.reports], may_read=not image.whole)
         try:
-            await self._parts.network.ask(node.address, KeepCopy(key, source, not image.whole), _COPY_WITHIN)
-            await asyncio.sleep(1.5 * self._round)  # until that node has reported it
+            await self._parts.network.ask(node.address, call, _COPY_WITHIN)
+            await asyncio.sleep(
+                1.5 * self._round
+            )  # until that node has reported it, or its sources have expired
         except Error as error:
             log.warning("can't add a copy", extra={"image": key[0], "node": node.name, "error": str(error)})
             image.failures[node.address] = time.monotonic(), f"{node.name} could not copy it: {error}"[:300]
@@ -101,7 +104,7 @@ class Counter:
         for key, image in sorted(self._tally.images.items()):
             if not image.whole and not image.partial:
                 continue
-            holders, (_, best) = sorted(names[at] for at in image.whole if at in names), image.best
+            holders, best = sorted(names[at] for at in image.whole if at in names), image.best
             if best.problem or len(holders) < self.minimum:
                 reason = best.problem or self._why_short(key, image, len(holders) < len(names))
                 listed.append(ImageAtRisk(key[0], best.digest, best.size, len(holders), holders, reason))

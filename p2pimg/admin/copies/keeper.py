@@ -79,7 +79,7 @@ class Keeper:
             for key in surplus:
                 self._cache.unpin(_pin_of(key))
             message = f"{short:,} of the images in use have fewer copies than --min-copies"
-            finding = Finding("copies", "warning", message, "See `p2pimg cache ls --at-risk`.")
+            finding = Finding("copies", "warning", message, "see `p2pimg cache ls --at-risk`")
             self._conditions.report("short_of_copies", [finding] if short else [])
             await asyncio.sleep(round_length(coordinators.cluster_size) * random.uniform(0.8, 1))
 
@@ -176,10 +176,17 @@ class Keeper:
                 )
         raise NotFound(f"{self._puller.node.name} no longer holds {key[0]}")
 
+    async def _ask_sources(self, call: KeepCopy) -> Plan | None:
+        for source in call.sources:
+            with suppress(Error):
+                return await self._parts.network.ask(source, DescribeCopy(call.key), 30)
+        return None
+
     async def _on_keep(self, call: KeepCopy, caller: str) -> None:
         if not self.counter.minimum:
             raise Unavailable("--min-copies is not set there")
-        plan = await self._parts.network.ask(call.source, DescribeCopy(call.key), 30)
+        if not (plan := await self._ask_sources(call)):
+            return  # no fault of this node's, so the counter may well ask it again
         kept = {digest for digests in self._kept().values() for digest in digests} - set(plan.digests)
         if (
             plan.size + sum(blob.size for blob in map(self._cache.finished, kept) if blob)

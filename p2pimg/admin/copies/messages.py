@@ -29,10 +29,10 @@ class ReportHoldings(Call[list[Key]]):
 
 
 class KeepCopy(Call[None]):
-    """Answered once the node has pinned a whole copy."""
+    """Answered once the node has pinned a whole copy, or has found all the sources gone."""
 
     key: Key
-    source: str  # a node that can describe the image
+    sources: list[str]  # nodes that can describe the image, the best first
     may_read: bool  # no node has all of it, so it must come from the registry
 
 

@@ -28,10 +28,14 @@ class Image:
     )  # by node: when and why a copy failed
 
     @property
-    def best(self) -> tuple[str, Holding]:
-        """The node whose report is the most useful, and that report."""
+    def reports(self) -> list[tuple[str, Holding]]:
+        """Each node with its report, the most useful first."""
         reports = [(node, holding) for node, (_, holding) in (self.whole | self.partial).items()]
-        return max(reports, key=lambda pair: (pair[1].seen, not pair[1].problem, pair[1].whole))
+        return sorted(reports, key=lambda pair: (not pair[1].seen, bool(pair[1].problem), not pair[1].whole))
+
+    @property
+    def best(self) -> Holding:
+        return self.reports[0][1]
 
 
 class Tally:

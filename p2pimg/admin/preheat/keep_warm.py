@@ -128,9 +128,9 @@ class KeepWarm:
         self._report()
 
     def _report(self) -> None:
-        remedy = "Correct the file. The entries that it last had stay in force."
+        remedy = "correct the file; the entries that it last had stay in force"
         findings = [Finding("keep-warm", "problem", error, remedy) for error in self.file_errors]
-        remedy = "Correct the entry or its cause. The node keeps trying."
+        remedy = "correct the entry or its cause; the node keeps trying"
         findings += [
             Finding("keep-warm", "problem", f"{follower.entry.image}: {follower.error}", remedy)
             for follower in self.followers
