@@ -56,7 +56,7 @@ class Operations:
         self._inventory = Inventory(puller)
         self.conditions = Conditions()
         self.keep_warm = KeepWarm(puller, warmer, keep_warm, keep_warm_unpack, self.conditions)
-        self._observer = Observer(puller, budgets)
+        self._observer = Observer(puller, budgets, self.conditions)
         self._overview = Overview(admin, fanout, self._observer, parts.tasks)
         preheater = Preheater(puller, fanout, warmer, CatchUp(puller, orders, warmer))
         admin.add_stream(messages.Preheat, preheater.preheat)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
@@ -74,14 +74,14 @@ def warn(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def name_troubles(what: str, troubles: Iterable[Trouble]) -> None:
+def name_troubles(what: str, troubles: Iterable[Trouble], write: Callable[[str], None] = warn) -> None:
     """One line for each reason, with every node that it applies to."""
     by_reason: dict[str, list[str]] = {}
     for trouble in troubles:
         name = f"{trouble.name} ({trouble.address})" if trouble.name else trouble.address
         by_reason.setdefault(trouble.reason, []).append(name)
     for reason, names in by_reason.items():
-        warn(f"{what} {', '.join(sorted(names))}: {reason}")
+        write(f"{what} {', '.join(sorted(names))}: {reason}")
 
 
 def print_json(value: object) -> None:

@@ -45,16 +45,18 @@ def _print(found: Status, every: bool) -> None:
     say(f"Nodes     {found.node_count:,} live{silent}")
     say(f"Cache     {size(found.cache_bytes)} of {size(found.cache_limit)}")
     say(f"Received  {', '.join(f'{size(count)} from {source}' for source, count in found.received.items())}")
-    share = f" ({found.bytes_saved / found.bytes_wanted:.0%})" if found.bytes_wanted else ""
+    share = f" ({output.percent(found.bytes_saved, found.bytes_wanted)})" if found.bytes_wanted else ""
     requests = f"{found.requests_saved:,} of {counted(found.requests, 'request')}"
     say(f"Saved     {size(found.bytes_saved)} of {size(found.bytes_wanted)}{share}, {requests}")
+    if found.partial:
+        say("          These totals are partial: they lack the nodes that are not answering.")
     if found.registries:
         print()
-        header = ("REGISTRY", "REQUESTS", "CONNECTIONS", "WAITING", "QUOTA LEFT", "STATE")
+        header: tuple[str, ...] = ("REGISTRY", "REQUESTS", "CONNECTIONS", "WAITING", "QUOTA LEFT", "STATE")
         output.print_table(header, map(_registry_row, found.registries))
     if found.rollouts:
         print()
-        header = ("TRANSFER", "NODES DONE", "MOVED", "TIME", "SLOWEST", "STATE")
+        header = ("TRANSFER", "DIGEST", "NODES DONE", "MOVED", "TIME", "SLOWEST", "STATE")
         output.print_table(header, map(_rollout_row, found.rollouts))
     print()
     nodes = found.nodes if every else sorted(found.nodes, key=lambda node: -node.rate)[:_SHOWN]
@@ -66,6 +68,7 @@ def _print(found: Status, every: bool) -> None:
         say(f"... and {len(found.nodes) - len(nodes):,} more: --all lists them")
     for trouble in found.unreachable if every else found.unreachable[:_SHOWN]:
         say(f"{trouble.name} ({trouble.address}) is not answering: {trouble.reason}")
+    output.name_troubles("on", found.notices, say)
     print()
     say(f"Status page: {found.page}")
 
@@ -75,6 +78,8 @@ def _registry_row(registry: RegistryStatus) -> tuple[object, ...]:
     quota = "not given" if registry.quota_remaining is None else f"{registry.quota_remaining:,}"
     quota += f" of {registry.quota_limit:,}" if registry.quota_limit else ""
     state = f"paused for {registry.paused_for:.0f} s" if registry.paused_for else "ok"
+    if registry.error:
+        state = f"failing for {output.duration(registry.failing_for)}: {registry.error}"
     state += f", throttled {counted(registry.throttled, 'time')}" if registry.throttled else ""
     connections = f"{registry.connections}{limit}"
     return registry.name, f"{registry.requests:,}", connections, registry.waiting, quota, state
@@ -83,12 +88,13 @@ def _registry_row(registry: RegistryStatus) -> tuple[object, ...]:
 def _rollout_row(rollout: Rollout) -> tuple[object, ...]:
     verb = "finished" if rollout.finished_nodes == rollout.nodes else "stopped"
     return (
-        rollout.repository,
-        f"{rollout.finished_nodes:,} of {rollout.nodes:,}",
-        f"{size(rollout.held)} of {size(rollout.size)}",
+        rollout.image or rollout.repository,
+        rollout.digest[:19] or "-",
+        f"{rollout.finished_nodes:,} of {rollout.nodes:,}" + f" ({rollout.away:,} away)" * bool(rollout.away),
+        f"{size(rollout.held)} of {size(rollout.size)} ({output.percent(rollout.held, rollout.size)})",
         f"{rollout.seconds:.1f} s",
         rollout.slowest[0].name,
-        "running" if rollout.ended_ago is None else f"{verb} {rollout.ended_ago:.0f} s ago",
+        "running" if rollout.ended_ago is None else f"{verb} {output.duration(rollout.ended_ago)} ago",
     )
 
 

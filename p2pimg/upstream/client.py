@@ -68,6 +68,7 @@ class Upstreams:
     ) -> None:
         patience = patience or Patience()
         self._wire = Wire(rules, permits, observe, patience)
+        self.outages = self._wire.outages
         self._requester = Requester(rules, self._wire, patience)
         self.hub = HubClient(rules, self._wire, patience)
         self.on_blob_read: Witness | None = None

@@ -71,7 +71,8 @@ class Requester:
             for endpoint in order:
                 call = Call(endpoint, repository, kind, urgency, has_alternative=endpoint != order[-1])
                 try:
-                    return await self._with_retries(attempt, call)
+                    with self._wire.outages.watching(repository.registry):
+                        return await self._with_retries(attempt, call)
                 except Throttled as error:
                     throttled.append(endpoint)
                     self._rest(endpoint, error.retry_after or REST_SECONDS)

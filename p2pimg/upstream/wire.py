@@ -20,6 +20,7 @@ from p2pimg.upstream.connection import NETWORK_ERRORS, Route, describe
 from p2pimg.upstream.endpoints import Endpoint, Origin, UpstreamRules, authority, origin_of
 from p2pimg.upstream.headers import parse_date, parse_retry_after
 from p2pimg.upstream.lanes import Lane, Lanes
+from p2pimg.upstream.outages import Outages
 from p2pimg.upstream.permits import Permits, Urgency
 from p2pimg.upstream.proxies import Proxies
 from p2pimg.upstream.rate_limit import parse_rate_limit
@@ -151,6 +152,7 @@ class Wire:
     def __init__(self, rules: UpstreamRules, permits: Permits, observe: Observer, patience: Patience):
         self._rules = rules
         self._observe = observe
+        self.outages = Outages()
         self._patience = patience
         self._lanes = Lanes(permits)
         self._proxies = Proxies()

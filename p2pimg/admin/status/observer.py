@@ -3,11 +3,17 @@
 import asyncio
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
 
+from p2pimg.admin.cache.images import Images
+from p2pimg.admin.conditions import Conditions
+from p2pimg.admin.patterns import repository_of
 from p2pimg.admin.status.reports import HISTORY, SOURCES, Column, NodeStatus, RegistryStatus, Transfer
+from p2pimg.admin.status.totals import Counts, Totals
+from p2pimg.admin.status.transfers import LastWords, transfers_of
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.chunks import Layout
@@ -20,7 +26,9 @@ MAX_CELLS = 640
 _LOOKS_PER_SECOND = 4  # a finished blob stays active for a second at least, so none is missed
 _SAME_PULL = 10.0  # a longer pause between a repository's blobs begins a new pull
 _MAX_SEEN = 1024
-_MAX_TRANSFERS = 8
+_MAX_NOTICES = 4
+_MAX_NOTICE = 300
+_SAVE_EVERY = 5  # seconds, and whenever a pull ends
 _RATE_OVER = 3
 
 
@@ -35,9 +43,10 @@ class Observe(Call[Observation]):
 
 
 class BlobsOf(Call[list[tuple[Digest, int]]]):
-    """The blobs of the node's latest pull from a repository."""
+    """The blobs of the node's latest pull of a digest or, without one, from a repository."""
 
     repository: str
+    digest: str = ""
 
 
 class Cells(Call[str]):
@@ -62,7 +71,10 @@ class _Seen:
 
 
 class Observer:
-    def __init__(self, puller: Puller, budgets: Budgets) -> None:
+    def __init__(self, puller: Puller, budgets: Budgets, conditions: Conditions | None = None) -> None:
+        self.last_words = LastWords(puller.parts.coordinators)
+        self._totals = Totals(puller.parts.cache.records, puller.parts.traffic)
+        self._conditions, self._images = conditions or Conditions(), Images(puller)
         self._puller, self._parts, self._budgets = puller, puller.parts, budgets
         self._started = time.monotonic()
         self._seen: dict[Digest, _Seen] = {}
@@ -73,20 +85,33 @@ class Observer:
         handlers.add(Cells, self._cells)
 
     async def run(self) -> None:
+        try:
+            await self._watch()
+        finally:
+            self._totals.save()
+
+    async def _watch(self) -> None:
+        journal, changes = self._puller.journal, 0
         received, second = self._parts.traffic.received, int(time.monotonic())
         counted = dict.fromkeys(SOURCES, 0)
         while True:
             await asyncio.sleep(1 / _LOOKS_PER_SECOND - time.monotonic() % (1 / _LOOKS_PER_SECOND) + 0.002)
             self._look()
+            if changes != (changes := journal.changes):
+                self._totals.save()
+                self.last_words.tell(self._transfers())
             if passed := int(time.monotonic()) - second:
                 second += passed
+                if second % _SAVE_EVERY < passed:
+                    self._totals.save()
                 for source, history in self._history.items():
                     history.extend([(received[source] - counted[source]) // passed] * min(passed, HISTORY))
                     counted[source] = received[source]
 
     def observe(self, call: Observe) -> Observation:
         self._look()
-        node, cache, traffic = self._puller.node, self._parts.cache, self._parts.traffic
+        # Saved, so that no figure that anyone has seen is lost in a crash.
+        node, cache, counts = self._puller.node, self._parts.cache, self._totals.save()
         recent = sum(history[-back - 1] for history in self._history.values() for back in range(_RATE_OVER))
         status = NodeStatus(
             node.name,
@@ -99,25 +124,28 @@ class Observer:
             cache.used,
             cache.limit,
             len(cache.blobs),
-            dict(traffic.received),
-            dict(traffic.sent),
+            counts.received,
+            counts.sent,
             recent // _RATE_OVER,
-            sum(
-                count
-                for (kind, code), count in traffic.client_requests.items()
-                if kind in ("manifests", "blobs") and code < 400
-            ),
+            counts.requests,
             self._transfers(),
+            [finding.message[:_MAX_NOTICE] for finding in self._conditions.findings()[:_MAX_NOTICES]],
         )
         busy = {source: list(history) for source, history in self._history.items() if any(history)}
-        return Observation(status, self._registries(), busy if call.history else {})
+        return Observation(status, self._registries(counts), busy if call.history else {})
 
-    def _registries(self) -> list[RegistryStatus]:
-        found: dict[str, RegistryStatus] = {}
-        for (name, _, code), count in self._parts.traffic.upstream_requests.items():
+    def _registries(self, counts: Counts) -> list[RegistryStatus]:
+        now = time.monotonic()
+        found = {
+            name: RegistryStatus(name, requests, counts.throttled.get(name, 0))
+            for name, requests in counts.upstream_requests.items()
+        }
+        for name, outage in self._parts.upstreams.outages.standings.items():
             registry = found.setdefault(name, RegistryStatus(name))
-            registry.requests += count
-            registry.throttled += count * (code == 429)
+            registry.answered_ago = None if outage.answered is None else round(now - outage.answered, 2)
+            if outage.reason:
+                registry.error, registry.failed_ago = outage.reason, round(now - outage.failed, 2)
+                registry.failing_for = round(now - outage.failing_since, 1)
         for name, quota in self._parts.permits.quotas.items():
             registry = found.setdefault(name, RegistryStatus(name))
             registry.quota_remaining, registry.quota_limit = quota[:2]
@@ -148,30 +176,18 @@ class Observer:
                 break
             del self._seen[digest]
 
-    def _pulls(self) -> dict[str, dict[Digest, _Seen]]:
-        """Each repository's latest run of blobs."""
-        pulls: dict[str, dict[Digest, _Seen]] = {}
-        until: dict[str, float] = {}
-        for digest, seen in sorted(self._seen.items(), key=lambda item: item[1].began):
-            last = until.get(seen.repository)
-            if last is None or seen.began - last > _SAME_PULL:
-                pulls[seen.repository] = {}
-            pulls[seen.repository][digest] = seen
-            until[seen.repository] = max(last or 0, seen.seen)
-        return pulls
-
     def _transfers(self) -> list[Transfer]:
-        now, active, transfers = time.monotonic(), self._puller.transfers.active, []
-        for repository, blobs in self._pulls().items():
-            began, last = min(s.began for s in blobs.values()), max(s.seen for s in blobs.values())
-            running = any(digest in active and not seen.complete for digest, seen in blobs.items())
-            held, size = sum(s.held for s in blobs.values()), sum(s.size for s in blobs.values())
-            ended_ago = None if running else round(now - last, 2)
-            transfers.append(Transfer(repository, held, size, round(last - began, 2), ended_ago))
-        return sorted(transfers, key=lambda transfer: transfer.ended_ago or 0)[:_MAX_TRANSFERS]
+        return transfers_of(self._puller.journal.records(), time.time())
 
-    def _blobs_of(self, call: BlobsOf, caller: str) -> list[tuple[Digest, int]]:
-        return [(digest, seen.size) for digest, seen in self._pulls().get(call.repository, {}).items()]
+    async def _blobs_of(self, call: BlobsOf, caller: str) -> list[tuple[Digest, int]]:
+        journal = self._puller.journal
+        for pull in (*journal.running(), *reversed(journal.recent)):
+            fits = pull.digest == call.digest if call.digest else repository_of(pull.image) == call.repository
+            if fits and (blobs := pull.wanted()):
+                return list(blobs.items())
+        with suppress(Invalid):  # the daemon has restarted since
+            return list((await self._images.contents(Digest(call.digest))).blobs.items())
+        return []
 
     def _cells(self, call: Cells, caller: str) -> str:
         if sum(abs(column.cells) for column in call.columns) > 2 * MAX_CELLS:

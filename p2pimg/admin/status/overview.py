@@ -12,7 +12,7 @@ from p2pimg.admin.fanout import Fanout
 from p2pimg.admin.messages import Trouble
 from p2pimg.admin.status import summary
 from p2pimg.admin.status.observer import BlobsOf, Cells, Observation, Observe, Observer
-from p2pimg.admin.status.reports import ChunkMap, GetStatus, GetView, Status, View
+from p2pimg.admin.status.reports import ChunkMap, GetStatus, GetView, NodeStatus, Rollout, Status, View
 from p2pimg.oci.errors import Unavailable
 from p2pimg.transfer.tasks import Tasks
 
@@ -20,6 +20,9 @@ _FILES = {
     "/": ("index.html", "text/html"),
     "/page/page.css": ("page.css", "text/css"),
     "/page/page.js": ("page.js", "text/javascript"),
+    "/page/dom.js": ("dom.js", "text/javascript"),
+    "/page/format.js": ("format.js", "text/javascript"),
+    "/page/link.js": ("link.js", "text/javascript"),
     "/page/charts.js": ("charts.js", "text/javascript"),
 }
 _HEADERS = {
@@ -34,6 +37,7 @@ _HEADERS = {
 _PATIENCE = 5.0
 _ASKED_FOR_BLOBS = 8
 _MAX_VIEWS = 16
+_CUT_OFF = "no coordinator answers, so the other nodes may be missing here"
 
 
 class Overview:
@@ -57,31 +61,31 @@ class Overview:
     async def _own_view(self, request: web.Request) -> web.Response:
         """For anyone who can reach the port: no more than /metrics tells."""
         own = self._observer.observe(Observe(history=True))
-        own.node = msgspec.structs.replace(own.node, transfers=[], labels={}, zone="", address="")
+        own.node = msgspec.structs.replace(own.node, transfers=[], labels={}, zone="", address="", notices=[])
+        for registry in own.registries:  # a reason may name a repository
+            registry.error = registry.error and "see `p2pimg status`"
         status = summary.status_of(own.node.name, [own], [])
         status.cluster = False
         return respond(View(status, summary.history_of([own]), None, 1))
 
     async def _status(self, call: GetStatus) -> Status:
-        status, _ = await self._survey(Observe())
+        status, _, _ = await self._survey(Observe())
         status.page = f"/#{self._admin.view_token()}"
         return status
 
     async def _view(self, call: GetView) -> View:
-        now = time.monotonic()
+        now, wanted = time.monotonic(), call.rollout or call.repository
         self._views = {
             k: (task, end) for k, (task, end) in self._views.items() if now < end or not task.done()
         }
-        if call.repository not in self._views:
+        if wanted not in self._views:
             if len(self._views) >= _MAX_VIEWS:
                 raise Unavailable(f"more than {_MAX_VIEWS} different maps are being watched")
-            self._views[call.repository] = (
-                self._tasks.spawn(self._make_view(call)),
-                now + self._interval * 0.9,
-            )
-        return await asyncio.shield(self._views[call.repository][0])
+            self._views[wanted] = self._tasks.spawn(self._make_view(wanted)), now + self._interval * 0.9
+        return await asyncio.shield(self._views[wanted][0])
 
-    async def _survey(self, call: Observe) -> tuple[Status, list[Observation]]:
+    async def _survey(self, call: Observe) -> tuple[Status, list[Observation], list[NodeStatus]]:
+        """Also gives the stand-ins for the nodes that don't answer."""
         listed = await self._fanout.listed()
         gathered = await self._fanout.gather(call, list(listed), _PATIENCE)
         live = {seen.node.address: seen for seen in gathered.answers.values()}
@@ -90,25 +94,45 @@ class Overview:
             for address, reason in (gathered.silent | gathered.refusals).items()
             if ((node := listed.get(address)) or address in gathered.refusals) and address not in live
         ]
+        unreachable += [
+            Trouble(absence.node.name, absence.node.address, _away_for(absence.seconds))
+            for absence in await self._fanout.away({*live, *(trouble.address for trouble in unreachable)})
+        ]
+        unreachable.sort(key=lambda trouble: (len(trouble.name), trouble.name, trouble.address))
+        last = await self._observer.last_words.of([trouble.address for trouble in unreachable])
+        away = [summary.stand_in(one, last[one.address]) for one in unreachable if one.address in last]
         self._interval = max(1, len(live) / 250)
         observations, me = list(live.values()), self._fanout.me().name
-        return await asyncio.to_thread(summary.status_of, me, observations, unreachable), observations
+        status = await asyncio.to_thread(summary.status_of, me, observations, unreachable, away)
+        if self._fanout.cut_off:
+            status.partial = True
+            status.notices.insert(0, Trouble(me, self._fanout.me().address, _CUT_OFF))
+        return status, observations, away
 
-    async def _make_view(self, call: GetView) -> View:
-        status, observations = await self._survey(Observe(history=True))
+    async def _make_view(self, wanted: str) -> View:
+        status, observations, away = await self._survey(Observe(history=True))
         history = await asyncio.to_thread(summary.history_of, observations)
-        names = [rollout.repository for rollout in status.rollouts]
-        chosen = call.repository if call.repository in names else next(iter(names), "")
-        chunk_map = await self._map(status, chosen) if chosen else None
+        fitting = [rollout for rollout in status.rollouts if wanted in (rollout.id, rollout.repository)]
+        chosen = next(iter(fitting or status.rollouts), None)
+        chunk_map = await self._map(status.nodes, away, chosen) if chosen else None
         del status.nodes[summary.MAX_ROWS :]
         return View(status, history, chunk_map, self._interval)
 
-    async def _map(self, status: Status, repository: str) -> ChunkMap:
-        parts = (await asyncio.to_thread(summary.parts_in, status.nodes))[repository]
-        widest = [node.address for node, _ in sorted(parts, key=lambda p: -p[1].size)[:_ASKED_FOR_BLOBS]]
-        lists = (await self._fanout.gather(BlobsOf(repository), widest, _PATIENCE)).answers
+    async def _map(self, live: list[NodeStatus], away: list[NodeStatus], rollout: Rollout) -> ChunkMap:
+        parts = (await asyncio.to_thread(summary.parts_in, [*live, *away]))[rollout.id]
+        silent = {node.address for node in away}
+        largest = [node.address for node, _ in sorted(parts, key=lambda part: -part[1].size)]
+        asked = [address for address in largest if address not in silent][:_ASKED_FOR_BLOBS]
+        lists = (
+            await self._fanout.gather(BlobsOf(rollout.repository, rollout.digest), asked, _PATIENCE)
+        ).answers
         columns = summary.columns_of({digest: size for blobs in lists.values() for digest, size in blobs})
         bands = summary.bands_of(parts)
-        asked = [address for _, _, addresses in bands for address in addresses]
+        asked = [address for _, _, addresses in bands for address in addresses if address not in silent]
         cells = (await self._fanout.gather(Cells(columns), asked, _PATIENCE)).answers
-        return ChunkMap(repository, columns, await asyncio.to_thread(summary.rows_of, bands, cells))
+        rows = await asyncio.to_thread(summary.rows_of, bands, cells)
+        return ChunkMap(rollout.repository, columns, rows, rollout.id)
+
+
+def _away_for(seconds: float) -> str:
+    return "away for under a minute" if seconds < 60 else f"away for {seconds // 60:.0f} min"

@@ -1,6 +1,6 @@
 """The requests and answers of `status` and the status page. `Status` is what `--json` prints.
 
-Byte counts are by source or destination, as in the metrics, and run from each daemon's start.
+Byte counts are by source or destination, as in the metrics, but go on across a daemon's restarts.
 """
 
 import msgspec
@@ -13,13 +13,21 @@ HISTORY = 90  # seconds
 
 
 class Transfer(msgspec.Struct):
-    """One node's latest pull from one repository."""
+    """One node's latest pull of one image. A node of an earlier release gives only the repository."""
 
     repository: str
     held: int
-    size: int  # of the blobs that it has begun
+    size: int  # of the whole image
     seconds: float
     ended_ago: float | None  # None while it runs
+    image: str = ""
+    digest: str = ""
+    state: str = ""  # the outcome in its record, or "unpacking", or "away" if its node fell silent meanwhile
+
+    @property
+    def rollout(self) -> str:
+        """What the transfers of one rollout have in common."""
+        return f"{self.image} {self.digest}" if self.image else self.repository
 
 
 class RegistryStatus(msgspec.Struct):
@@ -32,6 +40,10 @@ class RegistryStatus(msgspec.Struct):
     paused_for: float = 0
     quota_remaining: int | None = None
     quota_limit: int | None = None
+    error: str = ""  # why it is failing; empty if it has answered some node since its last failure
+    failing_for: float = 0
+    failed_ago: float = 0  # last
+    answered_ago: float | None = None  # last
 
 
 class NodeStatus(msgspec.Struct):
@@ -50,6 +62,7 @@ class NodeStatus(msgspec.Struct):
     rate: int  # bytes per second received, over the last few seconds
     requests: int  # for manifests and blobs, that it answered with them
     transfers: list[Transfer]
+    notices: list[str] = []  # troubles in the background, such as a broken config file
 
 
 class Pace(msgspec.Struct):
@@ -59,6 +72,7 @@ class Pace(msgspec.Struct):
     size: int
     seconds: float
     finished: bool
+    state: str = ""
 
 
 class Rollout(msgspec.Struct):
@@ -70,6 +84,10 @@ class Rollout(msgspec.Struct):
     seconds: float
     ended_ago: float | None
     slowest: list[Pace]
+    id: str = ""  # for GetView
+    image: str = ""
+    digest: str = ""
+    away: int = 0  # of its `nodes`, those that don't answer
 
 
 class Column(msgspec.Struct):
@@ -84,12 +102,14 @@ class Row(msgspec.Struct):
     name: str
     cells: str
     nodes: int = 1
+    away: bool = False
 
 
 class ChunkMap(msgspec.Struct):
     repository: str
     columns: list[Column]
     rows: list[Row]
+    rollout: str = ""  # its id
 
 
 class Status(msgspec.Struct):
@@ -108,6 +128,8 @@ class Status(msgspec.Struct):
     registries: list[RegistryStatus]
     rollouts: list[Rollout]
     page: str = ""  # the status page's address, with a token
+    partial: bool = False  # the totals lack the nodes that don't answer
+    notices: list[Trouble] = []
 
 
 class View(msgspec.Struct):
@@ -125,3 +147,4 @@ class GetStatus(Call[Status]):
 
 class GetView(Call[View]):
     repository: str = ""  # whose map; by default the latest
+    rollout: str = ""  # an id, which goes before `repository`

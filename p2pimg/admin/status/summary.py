@@ -28,12 +28,19 @@ _SAMPLED = 4  # nodes of each band
 _SLOWEST = 6
 _MAX_ROLLOUTS = 12
 _MAX_COLUMNS = 160
+_MAX_NOTICES = 200
 _SAME_ROLLOUT = 60.0  # a longer pause, with no node pulling, begins a new rollout
 
 Part = tuple[NodeStatus, Transfer]
 
 
-def status_of(asked: str, observations: Sequence[Observation], unreachable: list[Trouble]) -> Status:
+def status_of(
+    asked: str,
+    observations: Sequence[Observation],
+    unreachable: list[Trouble],
+    away: Sequence[NodeStatus] = (),
+) -> Status:
+    """`away` has a `stand_in` for each unreachable node whose transfers are known."""
     nodes = sorted((o.node for o in observations), key=lambda node: (len(node.name), node.name, node.address))
     received = Counter(dict.fromkeys(SOURCES, 0))
     for node in nodes:
@@ -56,7 +63,9 @@ def status_of(asked: str, observations: Sequence[Observation], unreachable: list
         requests,
         max(0, requests - sum(registry.requests for registry in registries)),
         registries,
-        _rollouts(nodes),
+        _rollouts(nodes, away),
+        partial=bool(unreachable),
+        notices=[Trouble(n.name, n.address, text) for n in nodes for text in n.notices][:_MAX_NOTICES],
     )
 
 
@@ -69,50 +78,67 @@ def history_of(observations: Sequence[Observation]) -> dict[str, list[int]]:
 
 
 def _registries(observations: Sequence[Observation]) -> list[RegistryStatus]:
-    found: dict[str, RegistryStatus] = {}
-    # The budget's owner hears every node's quota, so its word is the newest, and goes last.
-    views = sorted((v for o in observations for v in o.registries), key=lambda v: bool(v.connections_limit))
-    for view in views:
-        old = found.get(view.name, RegistryStatus(view.name))
-        quotas = [v for v in (old, view) if v.quota_remaining is not None] or [view]
-        quota = quotas[-1] if view.connections_limit else min(quotas, key=lambda v: v.quota_remaining or 0)
-        found[view.name] = msgspec.structs.replace(
-            view,
-            requests=old.requests + view.requests,
-            throttled=old.throttled + view.throttled,
-            quota_remaining=quota.quota_remaining,
-            quota_limit=quota.quota_limit,
-        )
-    return [found[name] for name in sorted(found)]
+    views: defaultdict[str, list[RegistryStatus]] = defaultdict(list)
+    for view in (view for observation in observations for view in observation.registries):
+        views[view.name].append(view)
+    return [_registry(views[name]) for name in sorted(views)]
+
+
+def _registry(views: list[RegistryStatus]) -> RegistryStatus:
+    owner = next((view for view in views if view.connections_limit), views[0])
+    # The budget's owner hears every node's quota, so its word is the newest.
+    quotas = [view for view in views if view.quota_remaining is not None] or [owner]
+    quota = min(quotas, key=lambda view: (not view.connections_limit, view.quota_remaining or 0))
+    # A failure is over once any node has had an answer since: the one that saw it may never ask again.
+    answered = min((view.answered_ago for view in views if view.answered_ago is not None), default=None)
+    failing = [view for view in views if view.error and (answered is None or view.failed_ago < answered)]
+    latest = min(failing, key=lambda view: view.failed_ago, default=RegistryStatus(owner.name))
+    longest = max((view.failing_for for view in failing), default=0)
+    return msgspec.structs.replace(
+        owner,
+        requests=sum(view.requests for view in views),
+        throttled=sum(view.throttled for view in views),
+        quota_remaining=quota.quota_remaining,
+        quota_limit=quota.quota_limit,
+        error=latest.error,
+        failing_for=longest if answered is None else min(longest, answered),
+        failed_ago=latest.failed_ago,
+        answered_ago=answered,
+    )
+
+
+def stand_in(trouble: Trouble, transfers: list[Transfer]) -> NodeStatus:
+    """For a node that does not answer, so that it stays in the rollouts that it was last known to be in."""
+    return NodeStatus(trouble.name, trouble.address, "", "", "", {}, 0, 0, 0, 0, {}, {}, 0, 0, transfers)
 
 
 def parts_in(nodes: Sequence[NodeStatus]) -> dict[str, list[Part]]:
-    """For each repository, the nodes in its latest rollout, slowest first."""
+    """For each image and digest, the nodes in its latest rollout, slowest first."""
     everyone: defaultdict[str, list[Part]] = defaultdict(list)
     for node in nodes:
         for transfer in node.transfers:
-            everyone[transfer.repository].append((node, transfer))
+            everyone[transfer.rollout].append((node, transfer))
     latest: dict[str, list[Part]] = {}
-    for repository, parts in everyone.items():
-        began_ago, latest[repository] = None, []
+    for rollout, parts in everyone.items():
+        began_ago, latest[rollout] = None, []
         for node, transfer in sorted(parts, key=lambda part: part[1].ended_ago or 0):
             ended_ago = transfer.ended_ago or 0
             if began_ago is not None and ended_ago > began_ago + _SAME_ROLLOUT:
                 break
             began_ago = max(began_ago or 0, ended_ago + transfer.seconds)
-            latest[repository].append((node, transfer))
-        latest[repository].sort(key=lambda part: (part[1].held / (part[1].size or 1), -part[1].seconds))
+            latest[rollout].append((node, transfer))
+        latest[rollout].sort(key=lambda p: (_is_finished(p[1]), p[1].held / (p[1].size or 1), -p[1].seconds))
     return latest
 
 
-def _rollouts(nodes: Sequence[NodeStatus]) -> list[Rollout]:
-    rollouts = []
-    for repository, parts in parts_in(nodes).items():
+def _rollouts(nodes: Sequence[NodeStatus], away: Sequence[NodeStatus]) -> list[Rollout]:
+    rollouts, silent = [], {node.address for node in away}
+    for name, parts in parts_in([*nodes, *away]).items():
         transfers = [transfer for _, transfer in parts]
         ended_ago = min(t.ended_ago or 0 for t in transfers)
         rollouts.append(
             Rollout(
-                repository,
+                transfers[0].repository,
                 len(parts),
                 sum(map(_is_finished, transfers)),
                 sum(t.held for t in transfers),
@@ -120,15 +146,21 @@ def _rollouts(nodes: Sequence[NodeStatus]) -> list[Rollout]:
                 round(max((t.ended_ago or 0) + t.seconds for t in transfers) - ended_ago, 2),
                 None if any(t.ended_ago is None for t in transfers) else ended_ago,
                 [
-                    Pace(n.name, n.address, t.held, t.size, t.seconds, _is_finished(t))
+                    Pace(n.name, n.address, t.held, t.size, t.seconds, _is_finished(t), t.state)
                     for n, t in parts[:_SLOWEST]
                 ],
+                name,
+                transfers[0].image,
+                transfers[0].digest,
+                sum(node.address in silent for node, _ in parts),
             )
         )
     return sorted(rollouts, key=lambda rollout: (rollout.ended_ago or 0, -rollout.size))[:_MAX_ROLLOUTS]
 
 
 def _is_finished(transfer: Transfer) -> bool:
+    if transfer.state:
+        return transfer.state == "done"
     return transfer.ended_ago is not None and transfer.held == transfer.size
 
 
@@ -159,7 +191,7 @@ def rows_of(bands: Sequence[tuple[str, int, list[str]]], cells: Mapping[str, str
     for name, count, addresses in bands:
         sample = [cells[address] for address in addresses if address in cells]
         if count == 1:
-            rows.append(Row(name, "".join(sample)))
+            rows.append(Row(name, "".join(sample), away=not sample))
         else:
             shares = zip(*(row.replace("*", "9").encode() for row in sample), strict=False)
             rows.append(Row(name, "".join(chr(sum(cell) // len(cell)) for cell in shares), count))

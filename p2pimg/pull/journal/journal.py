@@ -49,6 +49,7 @@ class Journal:
         self.recent: deque[Pull] = deque(maxlen=_MAX_RECENT)  # ended pulls that had blobs, newest last
         self.served: OrderedDict[str, None] = OrderedDict()  # manifests that clients got, newest last
         self.bypassed = 0
+        self.changes = 0  # grows whenever a record is saved
         self._cache, self._look = cache, look
         self._table = cache.records.table("pulls")
         self._open: dict[Pull, float] = {}  # oldest first, with when each is next saved
@@ -132,7 +133,7 @@ class Journal:
         _log(record)
         kept, limit = (self._major, MAX_RECORDS) if record.size else (self._minor, MAX_MINOR_RECORDS)
         kept[key] = record
-        self._table.put(key, wire.encode(record))
+        self._save(key, record)
         while len(kept) > limit:
             del kept[oldest := next(iter(kept))]
             self._table.delete(oldest)
@@ -147,15 +148,19 @@ class Journal:
             for pull in list(self._open):
                 self.end(pull)
 
+    def _save(self, key: str, record: PullRecord) -> None:
+        self._table.put(key, wire.encode(record))
+        self.changes += 1
+
     def _tend(self) -> None:
         now = time.monotonic()
         for pull, due in list(self._open.items()):
             pull.refresh()
             if pull.has_ended():
                 self.end(pull)
-            elif now >= due and pull.requests:
+            elif now >= due and pull.requests and pull.knows_blobs:
                 self._open[pull] = now + _SAVE_EVERY
-                self._table.put(pull.key, wire.encode(pull.record()))
+                self._save(pull.key, pull.record())
         if not self._open:
             self._busy.clear()
 

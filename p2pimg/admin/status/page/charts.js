@@ -1,13 +1,8 @@
 // The two drawings: nodes against chunks, and throughput by source.
 
-export const SOURCES = ["upstream", "peer", "swarm"];
+import { size } from "./format.js";
 
-export function size(bytes) {
-  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
-  let unit = 0;
-  for (; bytes >= 1000 && unit < units.length - 1; unit++) bytes /= 1024;
-  return `${Number(bytes.toFixed(unit && bytes < 100 ? 1 : 0))} ${units[unit]}`;
-}
+export const SOURCES = ["upstream", "peer", "swarm"];
 
 function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
@@ -37,11 +32,11 @@ export function drawMap(canvas, { columns, rows }) {
   const top = 18;
   const step = Math.max(2, Math.min(18, Math.floor(400 / rows.length)));
   const [pen, width] = prepare(canvas, top + step * rows.length + 6);
-  const left = 10 + Math.min(150, Math.max(...rows.map((row) => pen.measureText(row.name).width)));
+  const left = 10 + Math.min(0.35 * width, Math.max(...rows.map((row) => pen.measureText(row.name).width)));
   const total = columns.reduce((sum, column) => sum + column.cells, 0);
   const gap = Math.min(6, (0.1 * (width - left)) / columns.length);
   const cell = (width - left - gap * (columns.length - 1)) / total;
-  const [soft, missing, held, first] = ["soft", "missing", "swarm", "upstream"].map(colour);
+  const [soft, missing, held, first, bad] = ["soft", "missing", "swarm", "upstream", "bad"].map(colour);
 
   const places = [];
   let x = left;
@@ -66,8 +61,13 @@ export function drawMap(canvas, { columns, rows }) {
       pen.fillRect(...box);
       pen.globalAlpha = 1;
     });
+    if (row.away) {
+      pen.fillStyle = bad;
+      if (step >= 12) pen.fillText("not answering", left + 6, y + step / 2);
+      else pen.fillRect(left, y, width - left, step - seamY);
+    }
     if (number % Math.ceil((step < 12 ? 30 : 12) / step) === 0) {
-      pen.fillStyle = soft;
+      pen.fillStyle = row.away ? bad : soft;
       pen.fillText(fit(pen, row.name, left - 10), 0, y + step / 2);
     }
   });
