@@ -35,11 +35,14 @@ _BETWEEN_RANGES = 2.0
 _MAX_CUT = 4096
 
 
+_Wanted = tuple[Access, Digest]
+
+
 class BlobResponder:
     def __init__(self, puller: Puller, holder: ConfigHolder | None = None) -> None:
         self._holder = holder
         self._puller, self._traffic = puller, puller.parts.traffic
-        self._cut: dict[Digest, float] = {}
+        self._cut: dict[_Wanted, float] = {}  # by client too, so that none is refused for another's failure
         self._open_ranges, self._last_range = 0, -math.inf
 
     def expects_ranges(self) -> bool:
@@ -57,7 +60,7 @@ class BlobResponder:
 
     async def _respond(self, request: web.Request, access: Access, digest: Digest) -> web.StreamResponse:
         reading, is_held = request.method == "GET", self._puller.parts.cache.finished(digest)
-        was_cut = time.monotonic() < self._cut.get(digest, 0) and not is_held
+        was_cut = time.monotonic() < self._cut.get((access, digest), 0) and not is_held
         if reading and "Range" in request.headers and was_cut:
             raise Unavailable(f"{digest} could not be completed a moment ago: resume it from the registry")
         agent = request.headers.get("User-Agent", "")
@@ -76,17 +79,17 @@ class BlobResponder:
             if size and not was_cut:
                 listed = Descriptor(digest, size)
                 return await self._stream(
-                    request, listed, partial(self._once_found, finding, listed), was_cut
+                    request, access, listed, partial(self._once_found, finding, listed), was_cut
                 )
             blob, granted = await finding
         finally:
             finding.cancel()
             finding.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
-            return await self._stream(request, blob, partial(read, granted, blob), was_cut)
+            return await self._stream(request, access, blob, partial(read, granted, blob), was_cut)
         except WrongSize:  # no header has gone out, so the client need not notice
             blob, granted = await self._puller.find_blob(access, digest, to_read=reading)
-            return await self._stream(request, blob, partial(read, granted, blob), was_cut)
+            return await self._stream(request, access, blob, partial(read, granted, blob), was_cut)
 
     async def _once_found(
         self, finding: Awaitable[tuple[Descriptor, Access]], listed: Descriptor, start: int, stop: int
@@ -101,6 +104,7 @@ class BlobResponder:
     async def _stream(
         self,
         request: web.Request,
+        access: Access,
         blob: Descriptor,
         read: Callable[[int, int], AsyncGenerator[Extent | bytes]],
         was_cut: bool,
@@ -138,7 +142,7 @@ class BlobResponder:
                 except OSError:
                     _close(request, response)  # the client's doing
                 except Exception as error:
-                    self._cut_short(digest, error)
+                    self._cut_short(access, digest, error)
                     _close(request, response)
             finally:
                 first.cancel()
@@ -156,14 +160,14 @@ class BlobResponder:
             async with asyncio.timeout(CLIENT_SILENCE):
                 await response.write(portion)
 
-    def _cut_short(self, digest: Digest, error: Exception) -> None:
+    def _cut_short(self, access: Access, digest: Digest, error: Exception) -> None:
         details = {"digest": digest, "error": str(error)}
         log.warning(
             "closing a response early", extra=details, exc_info=None if isinstance(error, Error) else error
         )
         self._traffic.events["cut_short"] += 1
-        self._cut.pop(digest, None)
-        self._cut[digest] = time.monotonic() + REFUSE_RETRIES_FOR
+        self._cut.pop((access, digest), None)
+        self._cut[access, digest] = time.monotonic() + REFUSE_RETRIES_FOR
         if len(self._cut) > _MAX_CUT:
             del self._cut[next(iter(self._cut))]
 

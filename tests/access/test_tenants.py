@@ -179,3 +179,25 @@ def test_a_revoked_login_does_not_fail_another_that_wants_the_same_layer(site):
         time.sleep(0.1)
         assert home.pull(node, "anns/app:1", ANN).size == image.size
         assert revoked.result().status == 403 and b"anns" not in revoked.result().body
+
+
+@pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.parametrize("how", ["hang", "stall", "trickle", "throttle"])
+def test_a_registry_that_is_slow_with_a_layer_does_not_hold_up_those_who_have_another(site, how, node):
+    name, home, tenant = f"slow{how}{node}", site["home"], site["tenant"]
+    image = private_image(site, name, 2 * MIB)
+    forge(tenant, name, image)
+    assert tenant.ask(site.nodes[node], f"{name}/manifests/1").status == 200
+    faults = {"hang": Faults(hang=True), "stall": Faults(stall_after=20_000), "trickle": Faults(rate=20_000)}
+    tenant.faults, asked = faults.get(how, Faults()), tenant.counts.requests["blob_get"]
+    tenant.throttle(600 if how == "throttle" else 0, retry_after="1")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(received, tenant, site.nodes[node], name, image.layers[0].digest)
+        try:
+            wait_for(lambda: tenant.counts.requests["blob_get"] > asked, "the tenant's read")
+            pulling = pool.submit(home.pull, site.nodes[0], f"{name}:1", ANN)
+            assert pulling.result(25).size == image.size
+        finally:
+            tenant.faults = Faults()
+            tenant.throttle(0)
+        assert image.blobs[image.layers[0].digest][:100] not in waiting.result()
