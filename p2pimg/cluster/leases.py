@@ -12,6 +12,8 @@
    one nearer neighbour after another, and fill their hosts' neighbour tables.
 6. A stalled node is told of holders. In a large zone they take turns, or all would rush to the same two.
 7. All of it is soft: nodes announce again, and what is not renewed expires.
+8. A slow registry must not hold up those who have the blob in another. Once a reader has had its turn, a
+   stalled node with another registry ends it: the reader's next renewal is refused.
 """
 
 import math
@@ -43,6 +45,11 @@ MAX_LISTED = 1024  # in one call
 _Digests = Annotated[list[Digest], msgspec.Meta(max_length=MAX_LISTED)]
 
 
+def turn_seconds(earlier_turns: int) -> float:
+    """How long a registry may bring no chunk while another is waiting. Both may be slow, so it grows."""
+    return 4.0 * (1 << min(earlier_turns, 5))
+
+
 class Placement(msgspec.Struct, omit_defaults=True):
     neighbours: list[str] = []
     sources: list[str] = []  # to use besides: holders, or for a gateway, nodes of another zone
@@ -66,6 +73,7 @@ class Join(Call[Placement]):
     stalled: bool = False
     # Dead, corrupt or without the blob, as far as the asker can tell:
     avoid: Annotated[list[Name], msgspec.Meta(max_length=MAX_LISTED)] = []
+    registry: Name = ""  # that the asker would read
 
 
 class Renew(Call[bool]):
@@ -118,6 +126,9 @@ class _Blob:
     moves: int = 0  # how often that has happened
     epoch: int = 0
     rate: float = 0
+    registry: str = ""  # the reader's
+    turn_ends: float = math.inf
+    turns: int = 0
 
     def zone(self, name: str) -> Zone:
         if name not in self.zones:
@@ -125,6 +136,9 @@ class _Blob:
                 del self.zones[next(iter(self.zones))]
             self.zones[name] = Zone()
         return self.zones[name]
+
+    def must_give_way(self, now: float, registry: str) -> bool:
+        return now >= self.turn_ends and bool(registry) and self.registry not in ("", registry)
 
     def entries(self) -> int:
         return 1 + sum(len(zone.holders) + len(zone.pullers) for zone in self.zones.values())
@@ -158,6 +172,9 @@ class Leases:
             blob.epoch += reader != node
             self._give(now, blob, node, call.zone)
             placement.lease, placement.rate, reader = blob.epoch, blob.rate, node
+            blob.registry, blob.turn_ends = call.registry, now + turn_seconds(blob.turns)
+        elif reader and call.stalled and call.can_read and blob.must_give_way(now, call.registry):
+            blob.ousted, blob.turn_ends, blob.turns = (*blob.ousted[-7:], reader), math.inf, blob.turns + 1
         placement.reader, placement.stocked = reader, stocked is not None
         if local:
             placement.sources = zone.rescuers(now, avoid) if call.stalled else []
@@ -223,7 +240,7 @@ class Leases:
             blob = self._blob(now, digest)
             blob.zone(call.zone).put(now, node, holds=True)
             if blob.reader == node:
-                blob.reader, blob.epoch, blob.rate, blob.moves = "", 0, 0, 0
+                blob.reader, blob.epoch, blob.rate, blob.moves, blob.turns = "", 0, 0, 0, 0
 
     def locate(self, now: float, node: str, call: Locate) -> Sighting:
         blob = self._blobs.get(call.digest) or _Blob()

@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew
+from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew, turn_seconds
 from p2pimg.cluster.takeover import rival_reader, wait_for_ranks
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
@@ -63,6 +63,7 @@ class LeaseClient:
         self._coordinators, self._zone = context.parts.coordinators, context.common.node.zone
         self._joined = self._delegated = False
         self._shy_until = 0.0
+        self._turns = 0  # how often one registry has had to give way to another
         self._blocked_since: float | None = None  # since when this node's attempts to read have failed
         self._free_since: float | None = None  # since when nobody has been reading or holding the blob
 
@@ -90,6 +91,7 @@ class LeaseClient:
         # What this node announced before it knew its address must not pass for another's copy.
         avoid = [*question.avoid, *self._parts.network.own]
         call = Join(self._digest, self._zone, self._is_willing(time.monotonic()), question.stalled, avoid)
+        call.registry = next((origin.registry for origin in self._context.origins.usable()), "")
         try:
             placement = await self._coordinators.ask(self._digest, call, 20)
         except Unavailable as error:
@@ -188,7 +190,7 @@ class LeaseClient:
         log.info("reading from the registry", extra={"digest": self._digest, "repository": str(origin)})
         reader = OriginReader(context, origin, self._on_no_room)
         work = [context.tasks.spawn(reader.run())]
-        keeping = context.tasks.spawn(self._keep(reader, epoch, handover)) if epoch else None
+        keeping = context.tasks.spawn(self._keep(reader, origin, epoch, handover)) if epoch else None
         try:
             await asyncio.wait([*work, *filter(None, [keeping])], return_when=asyncio.FIRST_COMPLETED)
             if work[0].done():
@@ -207,11 +209,14 @@ class LeaseClient:
         self._blocked_since = None
         return True
 
-    async def _keep(self, reader: OriginReader, epoch: int, handover: HandoverPolicy) -> str:
+    async def _keep(
+        self, reader: OriginReader, origin: BlobOrigin, epoch: int, handover: HandoverPolicy
+    ) -> str:
         """Renews the lease. Returns, with the reason, when the reader should stop."""
         context, traffic, renewal = self._context, self._parts.traffic, Renew(self._digest, epoch, self._zone)
         last_resort = context.common.leaving  # the others are stopping too, so a handover would find nobody
         asking: asyncio.Task[bool] | None = None
+        had, advanced = context.chunks.have, time.monotonic()
         while True:
             # An answer can be long in coming down a full link, and the lease must not lapse meanwhile.
             self._coordinators.tell(self._digest, renewal, skip_owner=not asking)
@@ -225,6 +230,13 @@ class LeaseClient:
                     asking = None
                 if context.common.leaving and not last_resort and self._scheduler.neighbours.pulling():
                     return "this node is stopping"
+                if context.chunks.have != had:
+                    had, advanced = context.chunks.have, time.monotonic()
+                is_overdue = time.monotonic() - advanced > turn_seconds(self._turns)
+                if is_overdue and context.origins.has_other_registry(origin):
+                    self._turns += 1
+                    context.origins.move_last(origin.registry)
+                    return "a client has the blob in another registry"
                 if not reader.inflows or self._parts.network.lag() > TICK or context.store.in_memory:
                     handover.pause()
                 sent, backlog = traffic.sent["swarm"] + traffic.sent["peer"], self._scheduler.backlog()

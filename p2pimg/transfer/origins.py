@@ -75,6 +75,12 @@ class Origins:
         while len(self._usable) > _MAX_ORIGINS:
             del self._usable[next(iter(self._usable))]
 
+    def has_other_registry(self, origin: BlobOrigin) -> bool:
+        return any(other.registry != origin.registry for other in self._usable)
+
+    def move_last(self, registry: str) -> None:
+        self._usable = dict.fromkeys(sorted(self._usable, key=lambda origin: origin.registry == registry))
+
     def answered(self, origin: BlobOrigin, login_age: float) -> None:
         self.last_read = origin
         self._errors.pop(origin, None)
