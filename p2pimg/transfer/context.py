@@ -11,6 +11,7 @@ from typing import Any
 from p2pimg.oci.chunks import Layout
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Unavailable
+from p2pimg.oci.stopwatch import Stopwatch
 from p2pimg.schedule.node import NodeState, Recent
 from p2pimg.schedule.scheduler import Scheduler
 from p2pimg.store.chunk_store import ChunkStore
@@ -62,7 +63,7 @@ class Context:
         self.ended = asyncio.Event()
         self.failure: Error | None = None
         self.received = Counter({"upstream": 0, "swarm": 0, "peer": 0})  # bytes of whole chunks
-        self.origin_wait = 0.0  # seconds spent waiting for the budget, and for the origin's first answer
+        self.stopwatch = Stopwatch()  # of the requests to the origin
         self._step, self._due = step, False
 
     def changed(self) -> None:

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from p2pimg.oci.chunks import indexes
 from p2pimg.oci.errors import Corrupt, Error, ungrouped
@@ -136,9 +136,11 @@ class OriginReader:
 
     @asynccontextmanager
     async def _open(self, start: int, stop: int, urgency: Urgency) -> AsyncIterator[OriginStream]:
-        context, size, began = self._context, self._layout.size, time.monotonic()
-        async with self._origin.open_range(start, stop if stop < size else None, urgency) as stream:
-            context.origin_wait += time.monotonic() - began if urgency is not Urgency.SPARE else 0
+        context, size = self._context, self._layout.size
+        async with AsyncExitStack() as stack:
+            with context.stopwatch.in_use():
+                opening = self._origin.open_range(start, stop if stop < size else None, urgency)
+                stream = await stack.enter_async_context(opening)
             if stream.size != size:
                 raise WrongSize(f"{self._origin} gives {stream.size} bytes for {context.digest}, not {size}")
             context.common.unreachable.pop(self._origin.registry, None)

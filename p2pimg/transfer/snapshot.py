@@ -18,7 +18,7 @@ class Snapshot(NamedTuple):
     scarce: int  # those that came from an origin, a disk or another zone
     complete: bool
     received: Mapping[str, int]  # bytes from "upstream", "swarm" and "peer"
-    origin_wait: float  # seconds spent waiting for the budget, and for the origin's first answer
+    budget_wait: float  # seconds that this node has waited for the registry's budget
     slowest_peer: str
     slowest_seconds: float  # from the first request to it until its last chunk
 

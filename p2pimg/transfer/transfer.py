@@ -112,7 +112,7 @@ class Transfer:
             chunks.scarce,
             self.complete or passed == self.layout.all,
             dict(context.received),
-            context.origin_wait,
+            context.stopwatch.seconds().get("budget", 0),
             *self._rates.slowest(),
         )
 

@@ -68,6 +68,28 @@ def test_time_is_put_down_to_the_stage_that_took_it(daemons, registry):
     assert only["image"] == f"{HOST}/staged:2"
 
 
+def test_a_record_says_where_the_bytes_came_from(daemons, registry):
+    image = registry.add("sources", "1", make_image([2 * MIB, 5000], "sources"))
+    for daemon in (daemons[0], daemons[1], daemons[1]):
+        daemon.pull("sources:1")
+    first, second, again = ended(daemons[2], "sources", 3)
+    assert (first.bytes, first.slowest_peer) == ({"upstream": image.size}, "")
+    assert second.bytes.keys() <= {"swarm", "peer"} and sum(second.bytes.values()) == image.size
+    assert (second.slowest_peer, second.slowest_peer_name) == (daemons[0].peer_address, "daemon0")
+    assert again.bytes == {"cache": image.size}
+    assert logged(daemons[0], first.image)[0]["upstream_bytes"] == image.size
+
+
+def test_a_layers_wait_for_the_budget_is_told_from_its_transfer(daemons, registry):
+    image = registry.add("queued", "1", make_image([1000, 2000], "queued"))
+    with daemons[0].client() as client:
+        client.manifest("queued", client.resolve("queued", "1"))
+        registry.fail_next(1, 429, "blob_get", {"Retry-After": "2"})
+        client.blob("queued", image.layers[1].digest, 2000)
+    (record,) = ended(daemons[0], "queued")
+    assert record.stages["budget"] >= 1 and sum(record.stages.values()) <= record.seconds + 0.01
+
+
 def test_how_pulls_end(daemons, registry):
     image = registry.add("ends", "skips", make_image([1000, 2000, 3000], "skips"))
     registry.add("ends", "checked", make_image([1000], "checked"))

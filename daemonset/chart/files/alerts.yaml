@@ -37,6 +37,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} fails requests, which its runtime then sends to the registry."
+      - alert: P2pimgBypassed
+        expr: increase(p2pimg_bypassed_images_total[1h]) > 0 unless on (instance) p2pimg_bypass == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Images reach containerd on {{ $labels.instance }} without the mirror. Run p2pimg doctor there."
       - alert: P2pimgQuotaLow
         expr: min by (registry) (p2pimg_upstream_quota_remaining / p2pimg_upstream_quota_limit) < 0.1
         for: 5m

@@ -14,7 +14,7 @@ def arrivals_of(transfers: Transfers) -> Callable[[Digest], Arrival]:
         if not (seen := transfers.snapshot(digest)):
             return Arrival()
         return Arrival(
-            seen.held, True, seen.received, seen.origin_wait, seen.slowest_peer, seen.slowest_seconds
+            seen.held, True, seen.received, seen.budget_wait, seen.slowest_peer, seen.slowest_seconds
         )
 
     return look

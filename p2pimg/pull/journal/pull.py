@@ -244,14 +244,14 @@ class Pull:
         return dict(+counts)
 
     def _stages(self, blobs: list[_Blob]) -> dict[str, float]:
-        """A transfer that another request started waits for the budget unseen by this pull's stopwatch."""
+        """Transfers time their own waits for the budget. They wait side by side, so the longest counts."""
         seconds = dict.fromkeys(STAGES, 0.0) | self._stopwatch.seconds()
         if self.is_job:  # it is in the stage "transfer" from start to end
             seconds["transfer"] = max(0, seconds["transfer"] - seconds["unpack"])
         longest = max((blob.arrival.budget_seconds for blob in blobs), default=0)
-        unseen = min(seconds["transfer"], max(0, longest - seconds["budget"]))
-        seconds["budget"] += unseen
-        seconds["transfer"] -= unseen
+        waited = min(seconds["transfer"], longest)
+        seconds["budget"] += waited
+        seconds["transfer"] -= waited
         return {name: round(value, 3) for name, value in seconds.items()}
 
 
