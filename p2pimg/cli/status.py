@@ -56,7 +56,7 @@ def _print(found: Status, every: bool) -> None:
         output.print_table(header, map(_registry_row, found.registries))
     if found.rollouts:
         print()
-        header = ("TRANSFER", "DIGEST", "NODES DONE", "MOVED", "TIME", "SLOWEST", "STATE")
+        header = ("TRANSFER", "DIGEST", "NODES DONE", "HELD", "TIME", "SLOWEST", "STATE")
         output.print_table(header, map(_rollout_row, found.rollouts))
     print()
     nodes = found.nodes if every else sorted(found.nodes, key=lambda node: -node.rate)[:_SHOWN]

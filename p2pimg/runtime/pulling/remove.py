@@ -38,7 +38,7 @@ async def remove_image(names: list[str], cri_socket: Path | None, docker_socket:
     except OSError as error:
         raise Unavailable(f"can't start a process to ask the runtime: {error.strerror}") from None
     try:
-        order = msgspec.json.encode(_Order(names, *sockets))
+        order = msgspec.json.encode(_Order([str(name) for name in names], *sockets))
         output, _ = await asyncio.wait_for(process.communicate(order), 2 * _DEADLINE)
     except TimeoutError:
         raise Unavailable(f"the runtime did not answer within {2 * _DEADLINE:g} s") from None
