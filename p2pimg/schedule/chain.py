@@ -5,6 +5,7 @@ It follows the first ring, from a source round to the *tail*, whose uplink is th
 
 1. A node gives credit to its followers. With no follower for any blob, it gives credit to one other node.
 2. A parent that misses its deadline, or has joined far too late, is *shunned*: its follower passes it by.
+   A source can't be passed by, so its follower makes way for the next node, in case the slow one is itself.
 3. A shunned node steps *aside*. It lines up behind the tail and any that are there already, where it holds
    nobody up.
 4. Each zone has its own chain. Its gateway takes chunks from the tail of another zone's.
@@ -28,13 +29,20 @@ class Chain:
         self._digest, self._node, self._chunks, self._neighbours = digest, node, chunks, neighbours
         self._shunned: dict[str, int] = {}
         self._line: list[str] = []  # the nodes behind the tail, as far as this one has walked
+        self._slow_in_line: set[str] = set()
+        self._passed_by = 0  # nodes between `before` and this one, which have stepped aside
+        self._made_way = Aside.NO
         self._takers: list[Neighbour] = []
 
     def arrange(self, now: float) -> list[str]:
         node, is_source = self._node, self._chunks.is_source
         local = {n.address: n for n in self._neighbours.values() if n.local}
         self._judge(now, local)
-        verdicts = [Aside.SLOW * node.at_fault(now), *(n.said.state.shuns for n in local.values())]
+        verdicts = [
+            Aside.SLOW * node.at_fault(now),
+            self._made_way,
+            *(n.said.state.shuns for n in local.values()),
+        ]
         aside = Aside.NO if is_source else max(verdicts)
         rings, needed = Rings(local), []
         while (passed := local.get(rings.predecessor(node.address, 0))) and (
@@ -42,7 +50,7 @@ class Chain:
         ):
             needed += [passed.address, passed.said.state.before]
             rings.remove(passed.address)
-        before = rings.predecessor(node.address, 0)
+        before, self._passed_by = rings.predecessor(node.address, 0), len(local) - len(rings)
         told = local[before].said.state.tail if before else ""
         tail = before if is_source else told or self.place.tail
         end = self._end_of_line(tail, local) if aside and tail not in ("", node.address) else before
@@ -67,7 +75,7 @@ class Chain:
         last = local.get(self._line[-1] if self._line else tail)
         if not last:
             self._line.clear()
-        elif last.said.state.redirect not in ("", self._node.address, *self._line):
+        elif last.said.state.redirect not in ("", self._node.address, *self._line, *self._slow_in_line):
             self._line = [*self._line[-t.LARGE_SWARM :], last.said.state.redirect]
         return self._line[-1] if self._line else tail
 
@@ -114,10 +122,17 @@ class Chain:
         return self._neighbours.pullers
 
     def on_late(self, now: float, source: Neighbour) -> None:
-        # Nobody can pass a source by. If it is the reader, it judges its own uplink.
-        if source.address == self.place.before and not self.place.aside and not source.said.scarce:
+        if source.address != self.place.parent:
+            return
+        if self.place.aside:
+            if source.address in self._line:
+                self._slow_in_line.add(source.address)
+                self._line.clear()
+        elif not source.said.scarce:
             self._node.judge_slow(now, source.address)
-            self._neighbours.changed = True
+        elif self._passed_by < t.TRIALS:
+            self._made_way = Aside.LATE
+        self._neighbours.changed = True
 
     def verdict_on(self, neighbour: Neighbour) -> tuple[int, str]:
         redirect = ""

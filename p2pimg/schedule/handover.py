@@ -58,6 +58,10 @@ class HandoverPolicy:
     def judge(self, sample: Sample) -> str | None:
         """Call it at each tick. Gives the reason to step down, if there is one."""
         self._samples.append(sample)
+        if len(self._samples) >= _FEWEST:
+            self.best_rate = max(
+                self.best_rate, fmean(each.node_rate for each in list(self._samples)[1 - _FEWEST :])
+            )
         usual = max(self.best_rate, self._last_rate, sample.node_rate, 1)
         count = min(max(int(_EVIDENCE / usual / t.TICK), _FEWEST), _MOST) + self._epoch - 1
         if len(self._samples) <= count:
@@ -65,7 +69,6 @@ class HandoverPolicy:
         samples = list(self._samples)[-count - 1 :]
         read, reads = sample.read - samples[0].read, sample.reads - samples[0].reads
         node_rate = fmean(each.node_rate for each in samples)
-        self.best_rate = max(self.best_rate, node_rate)
         heirs = [n for n in self._scheduler.neighbours.pulling() if n.heard]
         remaining = self._scheduler.unread(sample.time).bit_count() * self._scheduler.chunks.layout.chunk_size
         if (

@@ -64,6 +64,7 @@ class Neighbour:
     pinned: bool = False  # named by the coordinator as a source, so kept whatever the rings say
     wanted: bool = False
     taking: int = 0  # chunks that this node is fetching from it
+    best_rate: float = 0  # the most that it has said it is receiving, forgotten slowly
     failures: int = 0  # requests in a row
 
 

@@ -236,6 +236,7 @@ class Scheduler:
         """Call it every TICK."""
         self._ticked = self.neighbours.changed = True
         for n in list(self.neighbours.values()):
+            n.best_rate = max(n.said.state.rate, n.best_rate * t.RATE_DECAY)
             if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self._node.delay(n.address):
                 self.lost(now, n.address)
         self.downloads.check(now, self._policy)
@@ -328,7 +329,7 @@ class Scheduler:
         if state.again or not n.heard:
             self._news.repeat(n, both_ways=False)
         n.said, n.heard, n.heard_at = Report.of(state, self.chunks.all), True, now
-        n.local = state.zone == self._node.zone
+        n.local, n.best_rate = state.zone == self._node.zone, max(n.best_rate, state.rate)
         if state.large and n.local:
             self._become_mesh()
         if state.orphan:

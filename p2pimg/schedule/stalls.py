@@ -1,6 +1,6 @@
 """The one rule for a source that is slow, stuck, frozen or behind a blocked port.
 
-A download *keeps up* while its source's bytes are arriving, and about as fast as they arrive there. One that
+A download *keeps up* while its source's bytes are arriving, and about as fast as they came there. One that
 has not kept up for its *patience* is late, and resumes from another source. Patience follows what has been
 measured: the peer's round trips, this node's own lag, and the time that one piece takes. It is longer while
 the source is itself still waiting for the chunk, since whoever is stuck further up will mend that.
@@ -23,8 +23,8 @@ class StallPolicy:
         return now - self._node.delivered[via].get(source.address, -t.MEMORY) < 2 * t.TICK
 
     def keeps_up(self, now: float, source: Neighbour, via: Via) -> bool:
-        waiting_there = source.taking & source.said.have
-        too_slow = waiting_there and self._node.rate < t.KEEPING_UP * source.said.state.rate
+        backed_up = not source.taking & ~source.said.have
+        too_slow = backed_up and self._node.rate < t.KEEPING_UP * source.best_rate
         return self.is_flowing(now, source, via) and not too_slow
 
     def patience(self, policy: Policy, address: str, *, ready: bool) -> float:

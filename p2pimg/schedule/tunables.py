@@ -20,6 +20,9 @@ HOP_PATIENCE = 0.1
 KEEPING_UP = 0.55
 """A source with chunks waiting must pass on this share of the rate at which it receives."""
 
+RATE_DECAY = 0.97
+"""At each tick, of a source's best rate. One that has finished must still keep up, but a burst soon fades."""
+
 IDLE_AFTER = 1.5
 """With no progress for this long, ask the coordinator again: the lease may be free."""
 
@@ -85,6 +88,9 @@ MAX_PIPELINE = 16
 
 FAR_BEHIND = 6
 """A parent that lacks this many of its follower's chunks has joined late, and would hold up the rest."""
+
+TRIALS = 2
+"""When this many followers in a row have found a source slow, it is the source, and the next one stays."""
 
 BLOBS_PER_SOURCE = 2
 """In a mesh, more blobs at once from one neighbour would only make each chunk slower."""

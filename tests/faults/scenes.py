@@ -46,6 +46,11 @@ def takeover(
     coordinator, deputy, *_, neighbour, reader = daemons
     cast = {"reader": reader, "coordinator": coordinator, "deputy": deputy, "neighbour": neighbour}
     victims = [cast[role] for role in roles]
+    # Links of equal speed never make up a late start, so all are ready to ask for the layer at once.
+    for daemon in reversed(daemons):
+        with daemon.client() as client:
+            client.manifest("app", client.resolve("app", "1"))
+            client.request("GET", f"/v2/app/blobs/{image.manifest.blobs()[0].digest}")
     began = time.monotonic()
     pulls = site.begin([reader], "app")
     wait_for(lambda: site.registry.counts.requests["blob_get"] > 1, "the layer's GET", interval=0.005)

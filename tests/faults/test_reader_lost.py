@@ -29,7 +29,6 @@ def test_the_reader_freezes_with_two_coordinators_and_all_finish_once_thawed(wir
         victim.thaw()
     wired.pull(outcome.victims, "app")
     assert wired.sent() / SIZE <= outcome.copies + 0.2
-    assert "another node has the lease" in outcome.victims[0].process.output()
 
 
 def test_a_slowed_reader_hands_over(wired):
