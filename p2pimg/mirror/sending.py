@@ -13,7 +13,7 @@ from p2pimg.pull.puller import Extent
 
 CLIENT_SILENCE = 300.0  # a runtime may stop reading while it unpacks
 _LINGER_MS = 20  # a thread waits this long for a quick client, and hands a slow one back to the loop
-_BLOCK = 256 << 10
+_BLOCK = 1 << 20  # each block costs a turn through Python, whose code the copy has pushed out of the caches
 _thread = threading.local()
 
 

@@ -49,9 +49,7 @@ class Downloads(dict[int, Download]):
         return n.local and bool(self.swarm) and n.said.state.swarm == self.swarm
 
     def by_torrent(self, now: float, n: Neighbour) -> bool:
-        return self.swarms_with(n) and self._node.prefers_torrent(
-            now, n.address, self._chunks.layout.chunk_size
-        )
+        return self.swarms_with(n) and self._node.prefers_torrent(now, n.address)
 
     def is_in_trouble(self) -> bool:
         return self._stranded_since is not None or any(d.late or not d.source for d in self.values())

@@ -52,10 +52,15 @@ class News:
         self._digest, self._node, self._chunks, self._downloads = digest, node, chunks, downloads
         self._told: dict[Neighbour, _Told] = {}
         self._out = out
+        self._standing: tuple[object, ...] = ()
 
     def repeat(self, n: Neighbour, *, both_ways: bool) -> None:
         """What it was told may have been lost."""
         self._told[n] = _Told(again=both_ways)
+
+    def reconsider(self) -> None:
+        """This node's place has been worked out anew, which may concern any neighbour."""
+        self._standing = ()
 
     def part(self, address: str, mood: Mood) -> None:
         self._out.append(Tell(address, State(self._digest, self._chunks.layout.size, mood)))
@@ -67,8 +72,13 @@ class News:
             self._told = {n: told for n, told in self._told.items() if neighbours.get(n.address) is n}
         chunks, place, in_trouble = self._chunks, policy.place, self._downloads.is_in_trouble()
         pulling = bool(chunks.missing)
+        standing = in_trouble, pulling, own[1:]
+        concerns_all, self._standing = ticked or standing != self._standing, standing
         for n in neighbours.values():
             told = self._told.get(n) or self._told.setdefault(n, _Told())
+            is_reserve = not (n.said.state.eager or n.said.takes or n.taking or policy.is_eager_for(n))
+            if is_reserve and told.terms and not (concerns_all or n.said.scarce or n.said.state.windowed):
+                continue
             follows = pulling and n.address == place.parent and bool(n.taking or not chunks.is_source)
             eager = pulling and n.wanted and (in_trouble or policy.is_eager_for(n))
             credit, verdict = policy.credit(n), policy.verdict_on(n)

@@ -62,7 +62,7 @@ class NodeState:
         self._strikes: dict[str, int] = {}
         self._struck = Recent()
         self._slow, self._slow_at = "", _NEVER
-        self._at_fault_at = self._fast_at = self._slow_link_at = _NEVER
+        self._at_fault_at = self._fast_at = self._slow_link_at = self._measuring_until = _NEVER
 
     def measure(self, now: float, rate: float) -> None:
         """Event: the node has received at this rate over the last second."""
@@ -76,13 +76,16 @@ class NodeState:
         if rate > t.FAST_RATE:
             self._fast_at = now
 
-    def prefers_torrent(self, now: float, address: str, chunk_size: int) -> bool:
+    def expect(self, now: float, chunk_size: int) -> None:
+        """Event: a blob with chunks of this size is about to be fetched."""
+        if chunk_size >= t.LARGE_CHUNK and now - self._slow_link_at > t.MEMORY:
+            self._measuring_until = now + t.MEASURE_FOR
+
+    def prefers_torrent(self, now: float, address: str) -> bool:
         if self.transport == "stream" or self.blocked.has(now, address):
             return False
-        if self.transport == "torrent":
-            return True
-        unmeasured = chunk_size >= t.LARGE_CHUNK and now - self._slow_link_at > t.MEMORY
-        return not (unmeasured or now - self._fast_at < t.MEMORY or self.distance(address) > t.FAR)
+        fast = now < self._measuring_until or now - self._fast_at < t.MEMORY
+        return self.transport == "torrent" or not (fast or self.distance(address) > t.FAR)
 
     def strike(self, now: float, address: str) -> None:
         """A peer has sent a corrupt chunk."""
@@ -99,6 +102,9 @@ class NodeState:
             self._slow, self._at_fault_at = "", now
         elif not self.at_fault(now):
             self._slow, self._slow_at = address, now
+
+    def has_verdict(self, now: float) -> bool:
+        return now - self._slow_at < t.VERDICT_LASTS
 
     def is_slow(self, now: float, address: str) -> bool:
         return address == self._slow and now - self._slow_at < t.VERDICT_LASTS

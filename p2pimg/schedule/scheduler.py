@@ -30,7 +30,7 @@ from p2pimg.schedule.messages import Mood, State
 from p2pimg.schedule.neighbours import Neighbour, Neighbours, Report
 from p2pimg.schedule.news import News, Standing
 from p2pimg.schedule.node import NodeState, Recent
-from p2pimg.schedule.policy import Policy
+from p2pimg.schedule.policy import Place, Policy
 from p2pimg.schedule.seeds import Seeds
 from p2pimg.schedule.window import Window
 
@@ -53,6 +53,7 @@ class Scheduler:
         self._window: Window | None = None
         self._open = self._ticked = False
         self._role: tuple[bool, bool] | None = None
+        self._arranged_at = now
         self._claimed = 0  # by this node's reader
         self._asked_at: float | None = -math.inf  # None while the coordinator's answer is awaited
         self._ask_again = t.REJOIN_EVERY
@@ -64,6 +65,8 @@ class Scheduler:
         """The blob can be stored, and has these chunks on disk. Nothing is fetched before this."""
         self.chunks.restore(entries, whole=whole)
         self._open, self.progressed_at = True, now
+        if not whole:
+            self._node.expect(now, self.chunks.layout.chunk_size)
 
     def out_of_room(self, now: float, *, alone: bool) -> None:
         """From now on, new chunks are held in a window of memory, and only as `need` says."""
@@ -122,7 +125,8 @@ class Scheduler:
                 added.local &= added.heard or address in near  # a source may be in another zone
         neighbours.changed = True
 
-    def heard(self, now: float, sender: str, state: State) -> None:
+    def heard(self, now: float, sender: str, state: State) -> bool:
+        """False if it is only gossip, on which `decide` can wait for the next tick."""
         neighbours, known = self.neighbours, self.neighbours.get(sender)
         distrusted = not known and self.chunks.missing and self._node.distrusted.has(now, sender)
         if state.size != self.chunks.layout.size:
@@ -141,7 +145,12 @@ class Scheduler:
         elif distrusted or not (n := neighbours.add(now, sender)):
             self._news.part(sender, Mood.GONE)
         else:
+            was_involved = n.said.state.eager or n.said.takes
             self._update(now, n, state)
+            involved = was_involved or state.eager or state.takes or n.taking or self._policy.is_eager_for(n)
+            waiting = self._asked_at is None or self.downloads.is_in_trouble() or state.again or state.orphan
+            return bool(involved or waiting or neighbours.changed)
+        return True
 
     def lost(self, now: float, address: str) -> None:
         """A peer is down, or has nothing of this blob."""
@@ -234,7 +243,8 @@ class Scheduler:
 
     def tick(self, now: float) -> None:
         """Call it every TICK."""
-        self._ticked = self.neighbours.changed = True
+        self._ticked = True
+        self.neighbours.changed |= self._node.has_verdict(now) or now - self._arranged_at >= t.GOSSIP_EVERY
         for n in list(self.neighbours.values()):
             n.best_rate = max(n.said.state.rate, n.best_rate * t.RATE_DECAY)
             if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self._node.delay(n.address):
@@ -263,6 +273,10 @@ class Scheduler:
         self._orphaned &= not self._ticked
         self._ticked = False
         return self._actions()
+
+    @property
+    def place(self) -> Place:
+        return self._policy.place
 
     def unread(self, now: float, *, trust_swarm: bool = True) -> int:
         """The chunks that a reader should take from the origin: those that the swarm will not bring."""
@@ -345,7 +359,8 @@ class Scheduler:
         neighbours, role = self.neighbours, (self.chunks.is_source, not self.chunks.missing)
         if not (neighbours.changed or role != self._role):
             return
-        self._role, needed = role, self._policy.arrange(now)
+        self._role, self._arranged_at, needed = role, now, self._policy.arrange(now)
+        self._news.reconsider()
         if not self.chunks.missing:  # a node that has everything wants nobody, and only answers
             neighbours.want(None)
         else:

@@ -109,6 +109,9 @@ FAR = 0.01
 LARGE_CHUNK = 16 << 20
 """A chunk so large that, until a rate has been measured, a wrong guess for libtorrent would cost seconds."""
 
+MEASURE_FOR = 3.0
+"""So such a blob is begun by stream, for this long, which measures the link."""
+
 SEED_LINGER = 2.0
 """A torrent outlives its last known taker, whose word that it wants the chunk may be on its way."""
 

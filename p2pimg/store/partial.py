@@ -47,11 +47,13 @@ class PartialChunk:
             self._check(writer)
             try:
                 # Opened anew each time: a file that is open for writing keeps its disk from being remounted.
-                with open(self._location(), "ab", buffering=0) as file:
-                    for part in parts:
-                        rest = memoryview(part)
+                file = os.open(self._location(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                try:
+                    for rest in map(memoryview, parts):
                         while rest:
-                            rest = rest[file.write(rest) :]
+                            rest = rest[os.write(file, rest) :]
+                finally:
+                    os.close(file)
             except OSError as error:
                 raise NoRoom(f"can't write to the cache: {error.strerror}") from None
             for part in parts:

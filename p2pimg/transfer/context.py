@@ -59,7 +59,7 @@ class Context:
         self.store = ChunkStore(digest, self.layout)
         self.origins = Origins()
         self.tasks = Tasks()
-        self.bell = Bell()  # rings after every step
+        self.bell = Bell()  # rings when anything that a task may be waiting for has changed
         self.ended = asyncio.Event()
         self.failure: Error | None = None
         self.received = Counter({"upstream": 0, "swarm": 0, "peer": 0})  # bytes of whole chunks
@@ -107,7 +107,6 @@ class Context:
         except Exception as error:
             log.exception("a transfer's step failed", extra={"digest": self.digest})
             self.fail(self._bug(error))
-        self.bell.ring()
 
     def _bug(self, error: BaseException) -> Error:
         return Unavailable(

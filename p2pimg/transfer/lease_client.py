@@ -57,7 +57,7 @@ class LeaseClient:
         self, context: Context, check: DigestCheck, on_no_room: Callable[[NoRoom], None], *, private: bool
     ) -> None:
         """A `private` transfer has nothing to do with other nodes, and reads without a lease."""
-        self.reading = False
+        self.consulting = self.reading = False
         self._context, self._check, self._on_no_room, self._private = context, check, on_no_room, private
         self._parts, self._digest, self._scheduler = context.parts, context.digest, context.scheduler
         self._coordinators, self._zone = context.parts.coordinators, context.common.node.zone
@@ -69,7 +69,7 @@ class LeaseClient:
 
     async def consult(self, question: AskCoordinator) -> None:
         """Asks the coordinator, and reads if it may. The scheduler asks again only after this has ended."""
-        context, placement = self._context, Placement()
+        context, placement, self.consulting = self._context, Placement(), True
         try:
             if not self._private:
                 placement = await self._join(question)
@@ -84,6 +84,7 @@ class LeaseClient:
                 "the coordinator gives no answer", extra={"digest": self._digest, "error": str(error)}
             )
         self._scheduler.consulted(time.monotonic(), gateway=placement.gateway)
+        self.consulting = False
         context.origins.none_answers()
         context.changed()
 
@@ -248,7 +249,7 @@ class LeaseClient:
         log.warning("can't read from the registry", extra={"digest": self._digest, "error": str(error)})
         now, refused = time.monotonic(), isinstance(error, _REFUSALS)
         self._context.origins.failed(origin, error, for_good=refused)
-        self._context.changed()
+        self._context.bell.ring()
         if self._blocked_since is None or self._scheduler.progressed_at > self._blocked_since:
             self._blocked_since = now
         if not refused:

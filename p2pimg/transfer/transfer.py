@@ -8,6 +8,7 @@ When the cache has no room, or stops having any, the transfer carries on in a wi
 """
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +40,11 @@ log = logging.getLogger(__name__)
 _LINGER = 1.2  # seconds without a client or a neighbour, in case more come
 
 
+@functools.lru_cache(4)
+def _tag_of(secret: bytes, tls: bool) -> bytes:
+    return blake3(b"tls" if tls else b"plain", key=secret).digest(4)
+
+
 class Transfer:
     def __init__(
         self,
@@ -65,6 +71,7 @@ class Transfer:
         self._lease = LeaseClient(context, self._check, self._on_no_room, private=private)
         self._open = self._finishing = False
         self._no_room: NoRoom | None = None
+        self._rung_for = 0
         self._capacity = 0  # of the window, once it has been given one
         self._letting_go: asyncio.Task[None] | None = None
         self._wanted_at = time.monotonic()
@@ -130,8 +137,7 @@ class Transfer:
         context = self.context
         if state.mood == Mood.VOID and state.size == self.layout.size and not context.chunks.seal:
             context.fail(Void(f"the registry's bytes do not match {self.digest}", everywhere=True))
-        else:
-            self._scheduler.heard(time.monotonic(), sender, state)
+        elif self._scheduler.heard(time.monotonic(), sender, state):
             context.changed()
 
     def tick(self, now: float) -> None:
@@ -181,7 +187,7 @@ class Transfer:
             entries = {}
             self._on_no_room(error)
         self._scheduler.opened(time.monotonic(), entries, whole=self.complete)
-        self._open = True
+        self._open, self._rung_for = True, -1
         if self.complete or self._no_room:
             self.origins.none_answers()
         self.context.changed()
@@ -197,9 +203,16 @@ class Transfer:
         if self._no_room:
             self._fit_window(now)
         scheduler.use_torrents(self._swarm_tag())
-        repairs = scheduler.downloads.repairs
+        repairs, place = scheduler.downloads.repairs, scheduler.place
         self._carry_out(scheduler.decide(now))
         self._parts.traffic.events["repair"] += scheduler.downloads.repairs - repairs
+        if (place.parent, place.aside) != (scheduler.place.parent, scheduler.place.aside):
+            details = {"digest": self.digest, "after": scheduler.place.parent, "aside": scheduler.place.aside}
+            log.debug("a new place in the chain", extra=details)
+        # Clients wait only for chunks. A reader and a window also wait for what the neighbours say.
+        if context.chunks.have != self._rung_for or self._lease.consulting or self._no_room:
+            self._rung_for = context.chunks.have
+            context.bell.ring()
         if context.chunks.have == self.layout.all and self._open and not (self._finishing or self._no_room):
             self._finishing = True
             context.spawn(self._finish())
@@ -224,9 +237,7 @@ class Transfer:
         swarm, blob = self._parts.swarm, self._store.blob
         if not (swarm and blob and Via.TORRENT in self._carriers) or blob.borrowed or self._no_room:
             return b""
-        return (
-            blake3(b"tls" if swarm.tls else b"plain", key=swarm.secret).digest(4) if self.layout.last else b""
-        )
+        return _tag_of(swarm.secret, swarm.tls) if self.layout.last else b""
 
     def _carry_out(self, actions: list[Action]) -> None:
         entries, network = self.context.chunks.entries, self._parts.network
@@ -284,6 +295,7 @@ class Transfer:
             self._on_no_room(error)
             return
         self.complete = True
+        self.context.bell.ring()
         self.origins.forget()
         seconds = time.time() - self.began
         log.info("pulled", extra={"digest": self.digest, "size": self.layout.size, "seconds": seconds})

@@ -28,7 +28,8 @@ def test_libtorrent_carries_whatever_it_can_keep_up_with(transport, rates, dista
     node = NodeState("me", "", transport, distance=lambda peer: distance)
     for rate in rates:
         node.measure(1000, rate)
-    assert node.prefers_torrent(1001, "peer", chunk) is torrent
+    node.expect(1000, chunk)
+    assert node.prefers_torrent(1001, "peer") is torrent
 
 
 def gathered(count, transport="stream", chunks=40):

@@ -30,7 +30,7 @@ _BUFFER = 1 << 20
 # The thread sleeps until a block has arrived. Small blocks wake it too often, and large ones delay every
 # later hop of a chain. So the block follows the rate, and takes about this many seconds to fill.
 _SMALLEST_BLOCK = 32 << 10
-_BLOCK_SECONDS = 0.004, 0.016
+_BLOCK_SECONDS = 0.012, 0.04
 _REPORT_EVERY = 0.25
 _TLS_RECORD = 17 << 10
 

@@ -13,7 +13,6 @@ import socket
 import ssl
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -98,10 +97,6 @@ def welcome(connection: socket.socket, settings: StreamSettings) -> socket.socke
 def _prepare(connection: socket.socket, settings: StreamSettings) -> None:
     connection.settimeout(HANDSHAKE_DEADLINE)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Every link of a chain is full both ways, so acknowledgements queue behind data. BBR sizes its window by
-    # the round trip of an empty link, and then can't fill a full one. A host without CUBIC keeps its own.
-    with suppress(OSError):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
     if connection.family == socket.AF_INET6:
         connection.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, settings.dscp << 2)
     else:
