@@ -3,9 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
 
@@ -15,6 +14,8 @@ from p2pimg.cluster.facts import MAX_ALSO, Checking, Fact, Lookup, Publish
 from p2pimg.cluster.service import LOOKUP_POLL
 from p2pimg.oci.errors import Denied, Error, Invalid, NotFound, Unavailable
 from p2pimg.oci.reference import Repository
+from p2pimg.pull.question import Question as Question
+from p2pimg.pull.question import refusal_error
 from p2pimg.transfer.parts import Parts
 
 PATIENCE = 3.0  # how long a check may take when something stale could be served instead
@@ -29,23 +30,6 @@ _AMENDED_BY = 1.0  # seconds; more than a copy gains on the wire
 _MAX_FLIGHTS = 4096
 _MAX_REFUSALS = 4096
 _MAX_COMPARED = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    key: str
-    repository: Repository
-    max_age: float
-    check: Callable[[], Awaitable[Fact]]
-    asker: str  # the login's fingerprint: a refusal speaks only for it
-    will_do: Callable[[Fact], bool] = lambda stale: False
-    has_alternative: Callable[[], Awaitable[bool]] | None = None  # asked after PATIENCE; if so, give up
-    keep: bool = True
-    also: Sequence[str] = ()  # keys that are likely to be needed next
-
-    @property
-    def refusal_key(self) -> str:
-        return f"no/{self.key}#{self.asker}"
 
 
 class _Record(msgspec.Struct, array_like=True):
@@ -132,7 +116,7 @@ class Knowledge:
             return fact
         refusal, until = self._refusals.get(question.refusal_key, (None, 0))
         if refusal and time.monotonic() < until - max(0, self._refusal_ttl - question.max_age):
-            raise _refusal_error(refusal)
+            raise refusal_error(refusal)
         flight = self._flight(question)
         flight.clients += 1
         try:
@@ -233,7 +217,7 @@ class Knowledge:
                 return finding.fact
             if finding.refusal:
                 self._remember_refusal(finding.refusal)
-                raise _refusal_error(finding.refusal)
+                raise refusal_error(finding.refusal)
             if finding.failing or failure:
                 break
             if defers and not finding.checker:
@@ -271,10 +255,7 @@ class Knowledge:
             outcome.facts = [fact]
             return fact
         except (Denied, NotFound, Invalid) as error:
-            code = error.code if isinstance(error, Invalid) else ""
-            outcome.facts = [
-                Fact(question.refusal_key, wire.encode((type(error).__name__, str(error), code)))
-            ]
+            outcome.facts = [question.refusal(error)]
             self._remember_refusal(outcome.facts[0])
             raise
         except Unavailable:
@@ -315,8 +296,3 @@ class Knowledge:
         self._refusals[refusal.key] = refusal, time.monotonic() + self._refusal_ttl - refusal.age
         if len(self._refusals) > _MAX_REFUSALS:
             del self._refusals[next(iter(self._refusals))]
-
-
-def _refusal_error(refusal: Fact) -> Error:
-    kind, message, code = wire.decode(refusal.value, tuple[str, str, str])
-    return Invalid(message, code) if code else wire.ERRORS.get(kind, Unavailable)(message)

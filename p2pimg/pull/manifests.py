@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _MEMORY = 8 << 20
 _HOLDERS_TRIED = 4
+_CONFIRM_WITHIN = 10.0
 _MAX_LAST_TAGS = 1024
 
 
@@ -93,6 +94,15 @@ class Manifests:
             self._knowledge.learn(by_digest)
         return descriptor, access
 
+    async def describe(self, access: Access, target: Digest | str) -> tuple[Descriptor, Access]:
+        """For a client's HEAD. What is known of a digest never expires, so the manifest must confirm it."""
+        descriptor, access = await self.resolve(access, target)
+        if isinstance(target, Digest):
+            with suppress(Unavailable, NotFound, Denied, TimeoutError):
+                async with asyncio.timeout(_CONFIRM_WITHIN):
+                    descriptor = (await self._read(access, descriptor, target)).descriptor
+        return descriptor, access
+
     async def _ask_registry(self, repository: Repository, target: str, login: Login, to_read: bool) -> Answer:
         """With a HEAD, which spends no quota, where that is enough."""
         registry = self._registries[repository.registry]
@@ -127,6 +137,9 @@ class Manifests:
 
     async def get(self, access: Access, target: Digest | str) -> Manifest:
         descriptor, access = await self.resolve(access, target, to_read=True)
+        return await self._read(access, descriptor, target)
+
+    async def _read(self, access: Access, descriptor: Descriptor, target: Digest | str) -> Manifest:
         digest = descriptor.digest
         body = await self.held(digest)
         if body is None:

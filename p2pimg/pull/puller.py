@@ -54,7 +54,7 @@ class Puller:
         return await self._pulls.logging_in(self.gate.access(repository, login, trusted=trusted))
 
     async def resolve(self, access: Access, target: Digest | str) -> Descriptor:
-        return await self._pulls.resolving(access.repository, target, self.manifests.resolve(access, target))
+        return await self._pulls.resolving(access.repository, target, self.manifests.describe(access, target))
 
     async def manifest(self, access: Access, target: Digest | str) -> Manifest:
         manifest = await self._pulls.reading(access.repository, target, self.manifests.get(access, target))

@@ -76,7 +76,7 @@ def outcomes(tmp_path_factory):
     with ExitStack() as stack:
         registries = [stack.enter_context(in_thread(OddRegistry(auth="bearer")))[0] for _ in SEEDS]
         upstreams = {f"seed{seed}.test": registries[seed].url for seed in SEEDS}
-        folder, options = tmp_path_factory.mktemp("mending"), ["--tag-ttl", str(TTL), "--max-wait", "3"]
+        folder, options = tmp_path_factory.mktemp("mending"), ["--tag-ttl", str(TTL)]
         nodes = stack.enter_context(cluster(2, folder, upstreams, options=options))
         with ThreadPoolExecutor(len(SEEDS)) as pool:
             yield [pool.submit(break_and_mend, seed, registries[seed], nodes) for seed in SEEDS]
@@ -100,7 +100,7 @@ def break_and_mend(seed, registry, nodes):
     failures = []
     for node in nodes:
         with node.client(ns=ns) as client:
-            for reference in ("app:1", f"app@{digest}"):
+            for reference in source.sample(["app:1", f"app@{digest}"], 2):
                 try:
                     headers = client.request("HEAD", f"/v2/app/manifests/{reference[4:]}").headers
                     stated = headers["Content-Type"], headers["Content-Length"]
