@@ -25,7 +25,7 @@ PROGRAMS = {
     "faults": "the reader killed or frozen, late joiners, late DNS",
     "chaos": "a thousand pulls under seeded faults",
     "coordinator": "thousands of light clients against real coordinators",
-    "simulator": "the product's rules over a bandwidth model, up to 10,000 nodes",
+    "simulator": "the product's scheduler over a bandwidth model, for 100 and 2,500 nodes",
 }
 SMALL = 0.05
 

@@ -6,9 +6,10 @@ import statistics
 
 from benchmarks import results
 from benchmarks.results import Figures
-from benchmarks.simulator.world import Model, simulate
+from benchmarks.simulator.model import Model
+from benchmarks.simulator.world import simulate
 
-CASES = ("cold-8", "cold-16", "cold-48", "slow-node", "mesh")
+CASES = ("cold-8", "cold-16", "cold-48", "slow-node", "mesh", "fast-link", "crowd")
 _SEEDS = (1, 2, 3)
 
 

@@ -3,6 +3,9 @@
 A cell is one chunk on one node, and holds how many of its bytes are there. A flow fills one cell from
 another, and may carry the whole pieces that its source had when the step began. So a chunk is passed on
 while it arrives, and each hop costs at least one step and one piece.
+
+Each flow is in a queue, which stands for one connection. A queue's flows take their turns in the order in
+which they were opened, and it is queues that share the links.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 import numpy as np
 
 _ROUNDS = 4  # of handing what one flow leaves to the others
-_FLOW = ("target", "source", "receiver", "sender", "length", "piece", "begins")
+_FLOW = ("target", "source", "receiver", "sender", "length", "piece", "queue", "begins")
 
 
 class Links:
@@ -20,7 +23,8 @@ class Links:
         self.sent, self.received = np.zeros(len(up)), np.zeros(len(up))
         self._up, self._down = np.array(up) * step, np.array(down) * step
         self._flows = np.zeros((len(_FLOW), 0))
-        self._moved_at = np.zeros(0)
+        self._moved_at, self._turn = np.zeros(0), np.zeros(0)
+        self._opened = 0
         self._open = np.zeros(0, dtype=bool)
         self._free: list[int] = []
         self._new: dict[int, tuple[float, ...]] = {}
@@ -33,6 +37,7 @@ class Links:
             more = old // 4 + 64
             self._flows = np.pad(self._flows, ((0, 0), (0, more)))
             self._open, self._moved_at = np.pad(self._open, (0, more)), np.pad(self._moved_at, (0, more))
+            self._turn = np.pad(self._turn, (0, more))
             self._free = list(range(old + more - 1, old - 1, -1))
         number = self._free.pop()
         self._new[number] = flow
@@ -43,8 +48,8 @@ class Links:
         self._closed.append(number)
 
     def moved_at(self, number: int) -> float:
-        """When the flow last carried a byte, or began."""
-        return self._new[number][-1] if number in self._new else self._moved_at.item(number)
+        """When the flow last carried a byte, or 0."""
+        return 0 if number in self._new else self._moved_at.item(number)
 
     def cut(self, node: int) -> None:
         self._up[node] = self._down[node] = 0
@@ -53,12 +58,26 @@ class Links:
         """Moves one step's bytes, and gives the flows whose cell is now full."""
         self._settle()
         numbers = np.flatnonzero(self._open & (self._flows[-1] <= now))
+        if not len(numbers):
+            return []
+        numbers = numbers[np.lexsort((self._turn[numbers], self._flows[-2, numbers]))]
         flows = self._flows[:, numbers]
         target, source, receiver, sender = flows[:4].astype(np.intp)
-        length, piece = flows[4:6]
+        length, piece, queue = flows[4:7]
         there = self.held[source]
         ready = np.where(there >= length, length, np.floor(there / piece) * piece)
-        moved = self._share_out(ready - self.held[target], sender, receiver)
+        is_first = np.append(True, queue[1:] != queue[:-1])
+        firsts, place = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+
+        def ahead(amounts: np.ndarray) -> np.ndarray:
+            """For each flow, the sum over those before it in its queue."""
+            before = np.cumsum(amounts) - amounts
+            return before - before[firsts][place]
+
+        movable = np.clip(ready - self.held[target], 0, self._down[receiver])
+        movable[ahead((ready < length).astype(np.intp)) > 0] = 0
+        shares = self._share_out(np.add.reduceat(movable, firsts), sender[firsts], receiver[firsts])
+        moved = np.clip(shares[place] - ahead(movable), 0, movable)
         np.add.at(self.held, target, moved)
         self.sent += np.bincount(sender, moved, len(self.sent))
         self.received += np.bincount(receiver, moved, len(self.sent))
@@ -71,7 +90,9 @@ class Links:
         if self._new:
             numbers = list(self._new)
             self._flows[:, numbers] = np.array(list(self._new.values())).T
-            self._open[numbers], self._moved_at[numbers] = True, self._flows[-1, numbers]
+            self._open[numbers], self._moved_at[numbers] = True, 0
+            self._turn[numbers] = self._opened + np.arange(len(numbers))
+            self._opened += len(numbers)
         self._open[self._closed] = False
         self._free += self._closed
         self._new, self._closed = {}, []

@@ -1,278 +1,250 @@
-"""A simulated node. Its neighbours, its news, its sources and its remedies are the product's own code.
+"""A simulated node, which drives the product's scheduler as the daemon does.
 
-What does I/O in the product is modelled here: `Transfers` stands for pull/exchange.py, and `Share` for
-pull/{share,seeker,reader,lease}.py.
+Every decision is the product's: `Scheduler`, `HandoverPolicy` and the coordinator's `Leases` run unchanged.
+This file only carries out their actions on the model of the links, and reports back what happens.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import deque
 from typing import TYPE_CHECKING
 
+from benchmarks.simulator.model import Layer
 from p2pimg.cluster.leases import GATHERING, Announce, Join, Leave, Placement, Renew
-from p2pimg.oci.chunks import Layout, indexes
 from p2pimg.oci.digest import Digest
-from p2pimg.pull.chain import Pace
-from p2pimg.pull.neighbour import Mood, Neighbour, State
-from p2pimg.pull.neighbourhood import TICK, Neighbourhood
-from p2pimg.pull.passing import PORTION
-from p2pimg.pull.remedies import REPAIR_AFTER, Download, Remedies, Remedy
-from p2pimg.pull.stock import Stock
-from p2pimg.pull.suspects import Suspects
+from p2pimg.schedule import tunables
+from p2pimg.schedule.actions import AskCoordinator, Fetch, Release, Seed, Tell, Via, Watch
+from p2pimg.schedule.handover import HandoverPolicy, Sample
+from p2pimg.schedule.messages import Mood, State
+from p2pimg.schedule.node import NodeState
+from p2pimg.schedule.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from benchmarks.simulator.world import World
 
-ENDLESS = 1e18
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    digest: Digest
-    layout: Layout
-    first_cell: int  # within a node's cells; after its chunks comes one for what the registry has sent
+ENDLESS = 1e15
+_FIRST_BYTE = 0.05  # seconds that the registry takes to answer
+_SHY_FOR = 2.0  # seconds for which a node that gave up the lease does not ask for it
+_READ_SIZE = 64 << 10  # a simulated reader is never short of processor time, so its reads are small
 
 
 class Node:
-    """Stands for cluster/network.py."""
-
     def __init__(self, world: World, number: int, address: str, start: float) -> None:
+        model = world.model
         self.world, self.number, self.address, self.start = world, number, address, start
-        self.own = {address}
-        self.is_down = world.known_dead.__contains__
+        self.state = NodeState(
+            address, transport=model.transport, large_swarm=0 if model.mesh else tunables.LARGE_SWARM
+        )
         self.alive = True
         self.finished: float | None = None
         self.contacted: set[str] = set()
-        self.shares: dict[Digest, Share] = {}
-        self.suspects = Suspects()
+        self.transfers: dict[Digest, Transfer] = {}
         self.first_cell = number * world.cells_per_node
-        self.read = 0.0
-        self.pace = Pace(lambda: world.rates[number], lambda: world.idle[number])
+        self.bytes_read = 0
+        self._received = deque([0.0], maxlen=round(1 / tunables.TICK) + 1)
 
-    def tell(self, address: str, state: State) -> None:
-        self.contacted.add(address)
-        self.world.mail.append((address, state, self.address))
+    def tick(self, now: float) -> None:
+        self._received.append(self.world.links.received.item(self.number))
+        self.state.measure(now, self._received[-1] - self._received[0])
+        for transfer in self.transfers.values():
+            transfer.tick(now)
 
-    def refuse(self, state: State, sender: str) -> None:
-        if state.mood in (Mood.LINKED, Mood.WILLING):
-            self.tell(sender, State(state.digest, state.size, Mood.GONE))
+    def hear(self, now: float, sender: str, state: State) -> None:
+        if transfer := self.transfers.get(state.digest):
+            transfer.scheduler.heard(now, sender, state)
+            self.world.dirty[transfer] = None
+        elif state.mood in (Mood.LINKED, Mood.WILLING):
+            self.world.mail.append((sender, self.address, State(state.digest, state.size, Mood.GONE)))
 
-
-class _Stock(Stock):
-    """A chunk's entry in the list is only its index."""
-
-    def __init__(self, layout: Layout, world: World) -> None:
-        super().__init__(layout)
-        self.chunks = range(layout.count)
-        self.progressed = world.now
-        self._world = world
-
-    def learn(self, chunks: Iterable[int], seal: bytes) -> None:
-        for index in chunks:
-            if not self.known >> index & 1:
-                self.known |= 1 << index
-                self.progressed = self._world.now
+    def lose(self, now: float, address: str) -> None:
+        for transfer in self.transfers.values():
+            if address in transfer.scheduler.neighbours:
+                transfer.scheduler.lost(now, address)
+                self.world.dirty[transfer] = None
 
 
-@dataclass(slots=True)
-class _Download(Download):
-    flows: list[tuple[Neighbour, int]] = field(default_factory=list)  # from its source and its helpers
-
-
-class Transfers:
-    def __init__(self, share: Share) -> None:
-        self.coming = 0
-        self.swarming = 0
-        self.passing = False
-        self.downloads: dict[int, _Download] = {}
-        self._share, self._world, self._around = share, share.world, share.around
-        self._remedies = Remedies(share.around)
-
-    def begin(self, index: int, source: Neighbour, *, repair: bool = False) -> None:
-        bit, now = 1 << index, self._world.now
-        sources = self._around.sources
-        if source.swarms and not repair:
-            self.swarming |= bit
-        elif not (source.have & bit or sources.passes_on(source)):
-            return
-        self.passing = sources.is_passed_on
-        self.coming |= bit
-        self.downloads[index] = _Download(source, now, now, flows=[self._open(index, source)])
-
-    def arrived(self, index: int) -> None:
-        self._remedies.arrived(self._world.now, self.downloads[index])
-        self.end(index)
-
-    def end(self, index: int) -> None:
-        keep = ~(1 << index)
-        self.coming &= keep
-        self.swarming &= keep
-        self._around.sources.wary |= self.passing
-        self.passing = False
-        for source, flow in self.downloads.pop(index).flows:
-            source.taking &= keep
-            self._world.close(flow)
-
-    def progressed(self, download: _Download) -> float:
-        return max(self._world.links.moved_at(flow) for _, flow in download.flows)
-
-    def watch(self, now: float) -> None:
-        stock, receiving = self._share.stock, self._world.rates[self._share.node.number]
-        for index, download in list(self.downloads.items()):
-            download.progressed = self.progressed(download)
-            stock.progressed = max(stock.progressed, download.progressed)
-            remedy, other = self._remedies.judge(
-                now, index, download, stock.have, 0 if receiving else math.inf
-            )
-            if remedy in (Remedy.BEGIN_ANEW, Remedy.REPAIR):
-                self._abandon(index)
-            if other and remedy is Remedy.REPAIR:
-                self.begin(index, other, repair=True)
-            elif other and self.swarming >> index & 1:
-                download.ready = now
-                download.helpers.append(other)
-                next_second = 1 - (now + self._share.node.start) % 1  # when libtorrent dials a helper
-                download.flows.append(self._open(index, other, next_second))
-
-    def _abandon(self, index: int) -> None:
-        self.end(index)
-        self._world.links.held[self._share.first_cell + index] = 0
-
-    def _open(self, index: int, source: Neighbour, delay: float = 0) -> tuple[Neighbour, int]:
-        share, world = self._share, self._world
-        peer, layout, cell = world.nodes[source.address], share.layer.layout, share.layer.first_cell + index
-        source.taking |= 1 << index
-        flow = world.links.open(
-            share.node.first_cell + cell,
-            peer.first_cell + cell,
-            share.node.number,
-            peer.number,
-            layout.chunk_size if index < layout.count - 1 else layout.length(index),
-            PORTION if self.passing else layout.piece_size,
-            world.now + world.model.connect + delay,
-        )
-        world.owners[flow] = share, index
-        return source, flow
-
-
-class Share:
-    def __init__(self, node: Node, layer: Layer) -> None:
+class Transfer:
+    def __init__(self, node: Node, layer: Layer, now: float) -> None:
         self.node, self.layer, self.world = node, layer, node.world
         self.first_cell = node.first_cell + layer.first_cell
-        self.stock = _Stock(layer.layout, self.world)
-        self.around = Neighbourhood(node, node.suspects, layer.digest, self.stock, "", node.pace)
-        self.around.swarm = b"same" if layer.layout.count > 1 else b""
-        self.transfers = Transfers(self)
-        self._joined = 0.0
-        self._shy_until = 0.0
-        self._epoch = 0
-        self._stream: int | None = None  # the flow from the registry
-        self._reading: int | None = None
-        self._sample = 0.0, 0.0, 0.0
+        self.scheduler = Scheduler(now, node.state, layer.digest, layer.layout)
+        self.scheduler.use_torrents(b"same" if layer.layout.count > 1 else b"")
+        self.scheduler.opened(now, {}, whole=False)
+        self.reader: Reader | None = None
+        self.shy_until = 0.0
+        self.completed: float | None = None
+        self._flows: dict[int, tuple[int, Via]] = {}  # by chunk
 
     def work(self, now: float) -> None:
-        stock, around, transfers = self.stock, self.around, self.transfers
-        members = around.members.values()
-        around.choose()
-        for index, source in around.sources.choose(now, stock.known, stock.have, transfers.coming, members):
-            transfers.begin(index, source)
-        seeded = 0
-        for n in members:
-            seeded |= ~n.have if n.follows else n.takes
-        live = transfers.swarming | seeded & stock.have if around.swarm else int(transfers.passing)
-        around.tell(now, transfers.coming, live)
+        scheduler, world, node = self.scheduler, self.world, self.node
+        for action in scheduler.decide(now):
+            kind = type(action)
+            if kind is Tell:
+                node.contacted.add(action.address)
+                world.mail.append((action.address, node.address, action.state))
+            elif kind is Fetch:
+                self._fetch(now, action)
+            elif kind is Release:
+                if self._close(action.chunk) and not scheduler.chunks.have >> action.chunk & 1:
+                    world.links.held[self.first_cell + action.chunk] = 0
+            elif kind is Seed:
+                scheduler.offered(action.chunk)
+                world.dirty[self] = None
+            elif kind is AskCoordinator:
+                self._join(now, action)
+            elif kind is not Watch:  # the world tells every node of a death, whether it watches or not
+                raise NotImplementedError(f"the simulator can't carry out {action}")
 
-    def tick(self, now: float, number: int) -> None:
-        self.around.tick(number)
-        if self.stock.complete:
+    def tick(self, now: float) -> None:
+        if self.completed and not self.scheduler.neighbours:
             return
-        self.transfers.watch(now)
-        idle = now - self.stock.progressed
-        if self._stream is not None:
-            self._keep_lease(now, number)
-        elif self.around.needs_coordinator or self.around.is_overdue(idle, now - self._joined):
-            self.join(now, stalled=self.around.wants_holders(idle))
-
-    def join(self, now: float, *, stalled: bool = False) -> None:
-        self._joined, self.around.needs_coordinator = now, False
-        call = Join(self.layer.digest, "", now >= self._shy_until, stalled, self.around.avoided())
-        placement = self.world.ask(self.world.leases.join, self.node, call)
-        if placement.early:
-            leases, address = self.world.leases, self.node.address
-            self.world.at(now + GATHERING, lambda: self._place(leases.refresh(address, call, placement)))
-        else:
-            self._place(placement)
-
-    def _place(self, placement: Placement) -> None:
-        now = self.world.now
+        for chunk, (flow, _) in self._flows.items():
+            if now - self.world.links.moved_at(flow) <= tunables.TICK:
+                self.scheduler.progressed(now, chunk)
+        self.scheduler.tick(now)
+        if self.reader:
+            self.reader.tick(now)
         self.world.dirty[self] = None
-        self._epoch = placement.lease
-        self.around.meet(placement.neighbours, placement.sources, placement.pullers)
-        if placement.lease:
-            world, cell = self.world, self.first_cell + self.layer.layout.count
-            ends = self.node.number, world.registry
-            self._stream = world.links.open(cell, world.registry_cell, *ends, ENDLESS, 1, now + TICK / 10)
-            world.links.held[cell], self._reading = 0, None
-            world.readers[self] = None
-            self._sample = now, world.links.received[self.node.number], world.links.sent[self.node.number]
 
-    def read(self, now: float) -> None:
-        """Cuts chunks from what the registry has sent. A successor reads only what its neighbours lack."""
-        held, layout, stock = self.world.links.held, self.layer.layout, self.stock
-        cell = self.first_cell + layout.count
-        stock.progressed = now
-        while not stock.complete:
-            if self._reading is None:
-                downloads = self.transfers.downloads.items()
-                moving = sum(
-                    1 << i for i, d in downloads if now - self.transfers.progressed(d) < REPAIR_AFTER
-                )
-                self._reading = next(indexes(layout.all & ~(stock.have | self.around.held | moving)), None)
-            if self._reading is None:
-                held[cell] = 0
-            if self._reading is None or held[cell] < (length := layout.length(self._reading)):
-                return
-            index, self._reading = self._reading, None
-            held[cell] -= length
-            held[self.first_cell + index] = length
-            self.node.read += length
-            if index in self.transfers.downloads:
-                self.transfers.end(index)
-            stock.scarce |= 1 << index & ~stock.have
-            self.gain(now, index)
+    def arrived(self, now: float, chunk: int) -> None:
+        via = self._flows[chunk][1]
+        self._close(chunk)
+        self.scheduler.arrived(now, chunk, via)
+        self.gained(now)
 
-    def gain(self, now: float, index: int) -> None:
-        stock, world = self.stock, self.world
-        stock.known |= 1 << index
-        stock.have |= 1 << index
-        stock.progressed = now
+    def gained(self, now: float) -> None:
+        world = self.world
         world.dirty[self] = None
-        if stock.have == stock.layout.all:
-            stock.complete, stock.seal = True, b"seal"
-            self.stop_reading()
+        if not self.scheduler.chunks.missing and not self.completed:
+            self.completed = now
+            self.stop()
             world.ask(world.leases.announce, self.node, Announce(held=[self.layer.digest]))
             world.completed(self.node)
 
-    def stop_reading(self) -> None:
-        if self._stream is not None:
-            self.world.links.close(self._stream)
-            self._stream = None
-            del self.world.readers[self]
+    def stop(self) -> None:
+        if self.reader:
+            self.reader.stop()
+        for chunk in list(self._flows):
+            self._close(chunk)
 
-    def _keep_lease(self, now: float, number: int) -> None:
-        world, node, digest = self.world, self.node, self.layer.digest
-        if number % 4 == 0:
-            world.ask(world.leases.renew, node, Renew(digest, self._epoch))
-        then, received, sent = self._sample
-        if now - then < 2:
+    def _fetch(self, now: float, fetch: Fetch) -> None:
+        world, layer, chunk = self.world, self.layer, fetch.chunk
+        peer, torrent = world.nodes[fetch.address], fetch.via is Via.TORRENT
+        self._close(chunk)
+        # A torrent has a connection of its own. Streams of one blob from one peer share theirs.
+        queue = (self.first_cell + chunk * torrent) * 2 + torrent
+        flow = world.links.open(
+            self.first_cell + chunk,
+            peer.first_cell + layer.first_cell + chunk,
+            self.node.number,
+            peer.number,
+            layer.entries[chunk].length,
+            layer.layout.piece_size if torrent else 1,
+            queue * len(world.nodes) + peer.number,
+            now + world.model.connect,
+        )
+        self._flows[chunk], world.owners[flow] = (flow, fetch.via), (self, chunk)
+        if torrent:
+            self.scheduler.offered(chunk)
+            world.dirty[self] = None
+
+    def _close(self, chunk: int) -> bool:
+        if entry := self._flows.pop(chunk, None):
+            del self.world.owners[entry[0]]
+            self.world.links.close(entry[0])
+        return bool(entry)
+
+    def _join(self, now: float, ask: AskCoordinator) -> None:
+        world, node = self.world, self.node
+        call = Join(self.layer.digest, "", now >= self.shy_until, ask.stalled, ask.avoid)
+        placement = world.ask(world.leases.join, node, call)
+        if placement.early:
+            world.at(
+                now + GATHERING, lambda: self._place(world.leases.refresh(node.address, call, placement))
+            )
+        else:
+            self._place(placement)
+
+    def _place(self, to: Placement) -> None:
+        now = self.world.now
+        self.scheduler.placed(now, to.neighbours, to.sources, to.pullers, gateway=to.gateway)
+        self.world.dirty[self] = None
+        if to.lease and not self.reader and not self.completed:
+            self.reader = Reader(self, now, to)
+
+
+class Reader:
+    """Holds a blob's lease, and takes from the registry the chunks that the scheduler names."""
+
+    def __init__(self, transfer: Transfer, now: float, lease: Placement) -> None:
+        world = self._world = transfer.world
+        self._transfer, self._epoch = transfer, lease.lease
+        self._policy = HandoverPolicy(transfer.scheduler, lease.lease, lease.rate)
+        self._cell = transfer.first_cell + transfer.layer.layout.count
+        self._flow: int | None = None
+        self._chunk: int | None = None
+        self._bytes = 0
+        world.readers[self] = None
+
+    def read(self, now: float) -> None:
+        transfer, held = self._transfer, self._world.links.held
+        scheduler = transfer.scheduler
+        while transfer.reader is self:
+            if self._chunk is None:
+                self._begin(now)
+            if self._chunk is None:
+                break
+            entry = transfer.layer.entries[self._chunk]
+            scheduler.reading(now)
+            if held[self._cell] < entry.length:
+                return
+            held[self._cell] -= entry.length
+            held[transfer.first_cell + entry.index] = entry.length
+            self._bytes += entry.length
+            transfer.node.bytes_read += entry.length
+            self._chunk = None
+            scheduler.cut(now, entry)
+            scheduler.claim(0)
+            transfer.gained(now)
+        if scheduler.chunks.held_back and scheduler.chunks.missing.bit_count() == 1:
+            scheduler.digest_matched(now)
+            transfer.gained(now)
+
+    def _begin(self, now: float) -> None:
+        world, transfer = self._world, self._transfer
+        unread = transfer.scheduler.unread(now)
+        if not unread:
+            self._hang_up()
             return
-        self._sample = now, world.links.received[node.number], world.links.sent[node.number]
-        backlog = (self.stock.scarce & ~self.around.held).bit_count()
-        pullers = self.around.pullers()
-        choked = self._sample[2] - sent < (self._sample[1] - received) / 2 or any(n.shuns for n in pullers)
-        if choked and backlog > 2 and len(pullers) > 1 and self._epoch < 6:
-            self.stop_reading()
-            world.ask(world.leases.leave, node, Leave(digest, still_pulling=True))
-            self._joined, self._shy_until, self.around.orphan_until = now, now + 2, now + 0.5
+        self._chunk = (unread & -unread).bit_length() - 1
+        transfer.scheduler.claim(1 << self._chunk)
+        if self._flow is None:
+            ends = self._cell, world.registry_cell, transfer.node.number, world.registry
+            self._flow = world.links.open(*ends, ENDLESS, 1, -self._cell, now + _FIRST_BYTE)
+            world.links.held[self._cell] = 0
+
+    def tick(self, now: float) -> None:
+        world, transfer = self._world, self._transfer
+        node, digest = transfer.node, transfer.layer.digest
+        world.ask(world.leases.renew, node, Renew(digest, self._epoch))
+        if self._flow is None:
+            self._policy.pause()
+            return
+        sent, backlog = int(world.links.sent[node.number]), transfer.scheduler.backlog()
+        sample = Sample(now, self._bytes, self._bytes // _READ_SIZE, node.state.rate, sent, backlog)
+        if self._policy.judge(sample):
+            self.stop()
+            world.ask(world.leases.leave, node, Leave(digest, True, self._policy.best_rate))
+            world.handovers += 1
+            transfer.scheduler.gave_up_lease(now)
+            transfer.shy_until = now + _SHY_FOR
+
+    def stop(self) -> None:
+        self._hang_up()
+        self._transfer.reader = None
+        del self._world.readers[self]
+
+    def _hang_up(self) -> None:
+        if self._flow is not None:
+            self._world.links.close(self._flow)
+            self._flow = None

@@ -7,7 +7,8 @@ import pytest
 from benchmarks.coordinator import load
 from benchmarks.coordinator.pull import LAYERS
 from benchmarks.simulator.links import Links
-from benchmarks.simulator.world import MB, Model, simulate
+from benchmarks.simulator.model import MB, Model
+from benchmarks.simulator.world import simulate
 
 TINY = Model(12, layers=(60 * MB, MB // 2), rate=20 * MB, spread=0.1)
 
@@ -15,9 +16,17 @@ TINY = Model(12, layers=(60 * MB, MB // 2), rate=20 * MB, spread=0.1)
 def test_flows_share_an_uplink_and_pass_pieces_on_as_they_arrive():
     links = Links(up=[100] * 4, down=[100] * 4, cells=4, step=1)
     links.held[0] = 200
-    flows = [links.open(node, source, node, source, 200, 10, 0) for node, source in ((1, 0), (2, 0), (3, 1))]
+    ends = ((1, 0), (2, 0), (3, 1))
+    flows = [links.open(node, source, node, source, 200, 10, node, 0) for node, source in ends]
     assert [links.advance(now) for now in range(5)] == [[], [], [], flows[:2], flows]
     assert links.sent.tolist() == [400, 200, 0, 0]
+
+
+def test_the_flows_of_one_queue_take_turns_and_leave_no_gap():
+    links = Links(up=[100] * 2, down=[100] * 2, cells=4, step=1)
+    links.held[:2] = 150
+    first, second = (links.open(cell + 2, cell, 1, 0, 150, 1, 7, 0) for cell in (0, 1))
+    assert [links.advance(now) for now in range(3)] == [[], [first], [first, second]]
 
 
 def test_a_simulated_rollout_reads_one_copy_and_cannot_beat_its_links():
