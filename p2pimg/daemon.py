@@ -29,6 +29,7 @@ from p2pimg.admin.importing.imports import Imports
 from p2pimg.admin.importing.upload import ImportUploads
 from p2pimg.admin.metrics import Metrics
 from p2pimg.admin.operations import Operations
+from p2pimg.admin.preheat.models import HubModels
 from p2pimg.admin.pulls.bypass import BypassWatch
 from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.roster import Node
@@ -122,6 +123,7 @@ class Daemon:
             secret_folder=None if settings.cluster_key_file else settings.folder,
             keep_warm=settings.keep_warm,
             keep_warm_unpack=settings.keep_warm_unpack,
+            models=HubModels(self.models),
         )
         self.operations.keep_warm.use_files(settings.warm_pools, settings.pull_secrets_dir)
         admin, fanout = self.operations.admin, self.operations.fanout
