@@ -49,7 +49,7 @@ class PartialChunk:
                 # Opened anew each time: a file that is open for writing keeps its disk from being remounted.
                 file = os.open(self._location(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
                 try:
-                    for rest in map(memoryview, parts):
+                    for rest in [memoryview(part) for part in parts]:
                         while rest:
                             rest = rest[os.write(file, rest) :]
                 finally:
