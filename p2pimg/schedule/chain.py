@@ -43,7 +43,7 @@ class Chain:
             self._made_way,
             *(n.said.state.shuns for n in local.values()),
         ]
-        aside = Aside.NO if is_source else max(verdicts)
+        aside = Aside.NO if is_source or node.backlogs.get(self._digest) else max(verdicts)
         rings, needed = Rings(local), []
         while (passed := local.get(rings.predecessor(node.address, 0))) and (
             passed.said.state.aside or passed.address in self._shunned
@@ -64,7 +64,7 @@ class Chain:
         self._shunned = {address: why for address, why in self._shunned.items() if address in local}
         if self._node.at_fault(now):
             self._shunned.clear()
-        elif before and before.heard and not self.place.aside and not before.said.scarce:
+        elif before and before.heard and not self.place.aside and not before.said.scarce & chunks.missing:
             lead = chunks.have & ~chunks.scarce & before.said.needs
             if self._node.is_slow(now, before.address):
                 self._shunned[before.address] = Aside.SLOW
@@ -121,16 +121,16 @@ class Chain:
     def hops(self) -> int:
         return self._neighbours.pullers
 
-    def on_late(self, now: float, source: Neighbour) -> None:
+    def on_late(self, now: float, source: Neighbour, lateness: float) -> None:
         if source.address != self.place.parent:
             return
         if self.place.aside:
             if source.address in self._line:
                 self._slow_in_line.add(source.address)
                 self._line.clear()
-        elif not source.said.scarce:
+        elif not source.said.scarce & self._chunks.missing:
             self._node.judge_slow(now, source.address)
-        elif self._passed_by < t.TRIALS:
+        elif self._passed_by < t.TRIALS and lateness > 3:  # by then a slow reader has stepped down
             self._made_way = Aside.LATE
         self._neighbours.changed = True
 

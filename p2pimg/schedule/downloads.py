@@ -43,6 +43,7 @@ class Downloads(dict[int, Download]):
         self.stalls = StallPolicy(node, chunks.layout)
         self._node, self._chunks, self._neighbours, self._out = node, chunks, neighbours, out
         self._tried = self._spoilt = 0
+        self._behind = "", 0.0  # a parent that is too slow, and since when. Each single chunk may be quick
         self._stranded_since: float | None = None
 
     def swarms_with(self, n: Neighbour) -> bool:
@@ -76,21 +77,22 @@ class Downloads(dict[int, Download]):
 
     def check(self, now: float, policy: Policy) -> None:
         """Applies the deadline, at each tick."""
+        self._behind = "", now
         for download in self.values():
             if not (source := download.source):
                 continue
             if self.stalls.keeps_up(now, source, download.via):
                 download.since, download.late = now, False
                 continue
-            ready = bool(lowest(source.taking, 1) & source.said.have)
-            if not download.late and now - download.since > self.stalls.patience(
-                policy, source.address, ready=ready
-            ):
-                download.late = True
-                if ready and download.via is Via.TORRENT and not self._flows(now, download):
-                    self._node.blocked.note(source.address, now + t.MEMORY)
-                elif ready:
-                    policy.on_late(now, source)
+            ready, flowing = bool(lowest(source.taking, 1) & source.said.have), self._flows(now, download)
+            if flowing and source.address == policy.place.parent:
+                self._behind = source.address, min(download.since, self._behind[1])
+            lateness = (now - download.since) / self.stalls.patience(policy, source.address, ready=ready)
+            download.late |= lateness > 1
+            if lateness > 1 and ready and download.via is Via.TORRENT and not flowing:
+                self._node.blocked.note(source.address, now + t.MEMORY)
+            elif lateness > 1 and ready:
+                policy.on_late(now, source, lateness)
         stuck = {d.source.address for d in self.values() if d.source and not self._flows(now, d)}
         self._out.extend(map(Watch, sorted(stuck)))
 
@@ -140,7 +142,7 @@ class Downloads(dict[int, Download]):
             self.repairs += self[index].via is Via.TORRENT
             self.end(index, release=True)
         download = self.setdefault(index, Download(None, via, now))
-        download.since, download.late = now, False
+        download.since, download.late = self._behind[1] if source.address == self._behind[0] else now, False
         self._assign(index, download, source)
         self._tried |= bit
         self.coming |= bit

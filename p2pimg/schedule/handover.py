@@ -57,6 +57,10 @@ class HandoverPolicy:
 
     def judge(self, sample: Sample) -> str | None:
         """Call it at each tick. Gives the reason to step down, if there is one."""
+        node = self._scheduler.node
+        sample = sample._replace(
+            backlog=max(sample.backlog, sum(node.backlogs.values()))
+        )  # they share the uplink
         self._samples.append(sample)
         if len(self._samples) >= _FEWEST:
             self.best_rate = max(
@@ -80,6 +84,7 @@ class HandoverPolicy:
             return None
         if node_rate < self.best_rate / 4 or self.best_rate < self._last_rate / 2:
             return "its download is slow"
-        if len(heirs) > 1 and uplink_lags(samples, shunned=False):
+        if len(heirs) > 1 and uplink_lags(samples, shunned=any(n.said.state.aside for n in heirs)):
+            node.admit_fault(sample.time)
             return "its uplink can't keep up"
         return None

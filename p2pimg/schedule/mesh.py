@@ -131,7 +131,7 @@ class Mesh:
     def hops(self) -> int:
         return 0
 
-    def on_late(self, now: float, source: Neighbour) -> None:
+    def on_late(self, now: float, source: Neighbour, lateness: float) -> None:
         """Its chunks move to other sources, and that is all that it costs."""
 
     def verdict_on(self, neighbour: Neighbour) -> tuple[int, str]:

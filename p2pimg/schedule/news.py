@@ -19,13 +19,15 @@ from p2pimg.schedule.neighbours import Neighbour, Neighbours
 from p2pimg.schedule.node import NodeState
 from p2pimg.schedule.policy import Policy
 
+ORPHAN_TICKS = 4
+
 
 class Standing(NamedTuple):
     """What every neighbour is told alike, beside the chunks."""
 
     live: int
     large: bool
-    orphan: bool
+    orphan: int  # counts down from ORPHAN_TICKS, so that the news is repeated at each tick
     windowed: bool
 
 
@@ -145,7 +147,8 @@ class News:
             coming=to_bytes(downloads.coming),
             live=to_bytes(own.live),
             takes=to_bytes(n.taking),
-            orphan=own.orphan,
+            # The follower hears first: it has the most of what was read, and then this node is the tail.
+            orphan=own.orphan > 0 and (n.said.state.follows or own.large or own.orphan < ORPHAN_TICKS - 1),
             seal=chunks.seal,
             chunks=[chunks.entries[index] for index in indexes(unlisted)],
             rate=int(self._node.rate),

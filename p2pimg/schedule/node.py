@@ -58,6 +58,7 @@ class NodeState:
         self.distrusted = Recent()  # peers that keep sending corrupt chunks
         self.uploading: set[str] = set()  # blobs that others need the uplink for
         self.placing: dict[str, int] = {}  # by blob: scarce chunks that are on their way into a mesh
+        self.backlogs: dict[str, int] = {}  # by blob: chunks read here that no neighbour has yet
         self.givers = Counter[str]()  # how many blobs are coming from each peer
         self._strikes: dict[str, int] = {}
         self._struck = Recent()
@@ -103,8 +104,12 @@ class NodeState:
         elif not self.at_fault(now):
             self._slow, self._slow_at = address, now
 
+    def admit_fault(self, now: float) -> None:
+        """This node's own link has turned out to be the slow one."""
+        self._at_fault_at = now
+
     def has_verdict(self, now: float) -> bool:
-        return now - self._slow_at < t.VERDICT_LASTS
+        return now - max(self._slow_at, self._at_fault_at) < t.VERDICT_LASTS
 
     def is_slow(self, now: float, address: str) -> bool:
         return address == self._slow and now - self._slow_at < t.VERDICT_LASTS

@@ -45,8 +45,8 @@ class Policy(Protocol):
     def hops(self) -> int:
         """How many nodes a chunk may still have to pass before it reaches a source that lacks it."""
 
-    def on_late(self, now: float, source: Neighbour) -> None:
-        """A source that holds what it was asked for has missed its deadline."""
+    def on_late(self, now: float, source: Neighbour, lateness: float) -> None:
+        """A source that holds what it was asked for has been behind for `lateness` times its patience."""
 
     def verdict_on(self, neighbour: Neighbour) -> tuple[int, str]:
         """Whether it must step aside, and whom it should line up behind."""

@@ -28,7 +28,7 @@ from p2pimg.schedule.downloads import Downloads
 from p2pimg.schedule.mesh import Mesh
 from p2pimg.schedule.messages import Mood, State
 from p2pimg.schedule.neighbours import Neighbour, Neighbours, Report
-from p2pimg.schedule.news import News, Standing
+from p2pimg.schedule.news import ORPHAN_TICKS, News, Standing
 from p2pimg.schedule.node import NodeState, Recent
 from p2pimg.schedule.policy import Place, Policy
 from p2pimg.schedule.seeds import Seeds
@@ -40,7 +40,7 @@ _RETRY_COORDINATOR = 0.2
 class Scheduler:
     def __init__(self, now: float, node: NodeState, digest: Digest, layout: Layout) -> None:
         self._out: list[Action] = []
-        self._node, self._digest = node, digest
+        self.node, self._digest = node, digest
         self.chunks = ChunkState(layout)
         self.neighbours = Neighbours(node, State(digest, layout.size, Mood.WILLING))
         self.downloads = Downloads(node, self.chunks, self.neighbours, self._out)
@@ -57,7 +57,8 @@ class Scheduler:
         self._claimed = 0  # by this node's reader
         self._asked_at: float | None = -math.inf  # None while the coordinator's answer is awaited
         self._ask_again = t.REJOIN_EVERY
-        self._orphaned = False
+        self._has_read = False
+        self._orphaned = 0  # ticks for which the neighbours are still told that the lease is free
 
     # Events: the store
 
@@ -66,7 +67,7 @@ class Scheduler:
         self.chunks.restore(entries, whole=whole)
         self._open, self.progressed_at = True, now
         if not whole:
-            self._node.expect(now, self.chunks.layout.chunk_size)
+            self.node.expect(now, self.chunks.layout.chunk_size)
 
     def out_of_room(self, now: float, *, alone: bool) -> None:
         """From now on, new chunks are held in a window of memory, and only as `need` says."""
@@ -115,7 +116,7 @@ class Scheduler:
         """A coordinator has named this node's neighbours, and perhaps holders or nodes of another zone."""
         neighbours, near, sources = self.neighbours, list(near), list(sources)
         neighbours.pullers = pullers or neighbours.pullers
-        if pullers > self._node.large_swarm:
+        if pullers > self.node.large_swarm:
             self._become_mesh()
         for n in neighbours.values() if sources else ():
             n.pinned &= not n.local and bool(n.said.credit or n.taking)
@@ -128,7 +129,7 @@ class Scheduler:
     def heard(self, now: float, sender: str, state: State) -> bool:
         """False if it is only gossip, on which `decide` can wait for the next tick."""
         neighbours, known = self.neighbours, self.neighbours.get(sender)
-        distrusted = not known and self.chunks.missing and self._node.distrusted.has(now, sender)
+        distrusted = not known and self.chunks.missing and self.node.distrusted.has(now, sender)
         if state.size != self.chunks.layout.size:
             self.other_size.note(sender, now)
             self.lost(now, sender)
@@ -171,7 +172,7 @@ class Scheduler:
         """More bytes of a download have arrived."""
         self.progressed_at = now
         if (download := self.downloads.get(index)) and download.source:
-            self._node.delivered[download.via].note(download.source.address, now)
+            self.node.delivered[download.via].note(download.source.address, now)
 
     def arrived(self, now: float, index: int, via: Via) -> None:
         """A download is stored, and its hash has matched."""
@@ -195,12 +196,12 @@ class Scheduler:
         else:
             self._end(index, spoilt=True)
         if source and failure is Failure.CORRUPT:
-            self._node.strike(now, source.address)
+            self.node.strike(now, source.address)
         elif source and failure is Failure.BROKEN:
             source.failures += source.said.have >> index & 1  # else the fault may lie anywhere up the chain
             source.said.have &= ~(1 << index)  # until it says so again
             self._news.repeat(source, both_ways=True)
-        if source and (source.failures >= t.STRIKES or self._node.distrusted.has(now, source.address)):
+        if source and (source.failures >= t.STRIKES or self.node.distrusted.has(now, source.address)):
             self.lost(now, source.address)
 
     def offered(self, index: int) -> None:
@@ -224,7 +225,7 @@ class Scheduler:
 
     def cut(self, now: float, chunk: Chunk) -> None:
         """A chunk from the origin is stored."""
-        self.progressed_at = now
+        self.progressed_at, self._has_read = now, True
         if chunk.index == self.chunks.layout.last and chunk.index not in self.chunks.entries:
             self.chunks.held_back = chunk
         else:
@@ -239,15 +240,17 @@ class Scheduler:
             self.progressed_at = now
 
     def gave_up_lease(self, now: float) -> None:
-        self._orphaned, self._claimed = True, 0
+        self._orphaned, self._claimed = ORPHAN_TICKS, 0
 
     def tick(self, now: float) -> None:
         """Call it every TICK."""
-        self._ticked = True
-        self.neighbours.changed |= self._node.has_verdict(now) or now - self._arranged_at >= t.GOSSIP_EVERY
+        self._ticked, self._orphaned = True, max(0, self._orphaned - 1)
+        if self._has_read:
+            self.node.backlogs[self._digest] = self.backlog() if self.neighbours.pulling() else 0
+        self.neighbours.changed |= self.node.has_verdict(now) or now - self._arranged_at >= t.GOSSIP_EVERY
         for n in list(self.neighbours.values()):
             n.best_rate = max(n.said.state.rate, n.best_rate * t.RATE_DECAY)
-            if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self._node.delay(n.address):
+            if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self.node.delay(n.address):
                 self.lost(now, n.address)
         self.downloads.check(now, self._policy)
         if self.chunks.missing and not self.downloads and now - self.progressed_at > t.TICK:
@@ -270,7 +273,6 @@ class Scheduler:
             self._seeds.update(now, chunks.have, filter(downloads.swarms_with, self.neighbours.values()))
         own = Standing(self._seeds.live, self.large, self._orphaned, bool(self._window))
         self._news.send(now, self.neighbours, policy, own, ticked=self._ticked)
-        self._orphaned &= not self._ticked
         self._ticked = False
         return self._actions()
 
@@ -311,8 +313,9 @@ class Scheduler:
         for address in self.neighbours:
             self._news.part(address, mood)
         self.neighbours.clear()
-        self._node.uploading.discard(self._digest)
-        self._node.placing.pop(self._digest, None)
+        self.node.uploading.discard(self._digest)
+        self.node.placing.pop(self._digest, None)
+        self.node.backlogs.pop(self._digest, None)
         return self._actions()
 
     def _actions(self) -> list[Action]:
@@ -322,13 +325,13 @@ class Scheduler:
 
     def _new_policy(self) -> Policy:
         shape = Mesh if self.large or self.chunks.layout.size <= TINY_BLOB else Chain
-        return shape(self._digest, self._node, self.chunks, self.neighbours)
+        return shape(self._digest, self.node, self.chunks, self.neighbours)
 
     def _become_mesh(self) -> None:
         if not self.large:
             self.large = self.neighbours.changed = True
             self._policy = self._new_policy()
-            self._node.uploading.discard(self._digest)
+            self.node.uploading.discard(self._digest)
 
     def _end(self, index: int, *, spoilt: bool = False) -> None:
         if index in self.downloads:
@@ -343,13 +346,13 @@ class Scheduler:
         if state.again or not n.heard:
             self._news.repeat(n, both_ways=False)
         n.said, n.heard, n.heard_at = Report.of(state, self.chunks.all), True, now
-        n.local, n.best_rate = state.zone == self._node.zone, max(n.best_rate, state.rate)
+        n.local, n.best_rate = state.zone == self.node.zone, max(n.best_rate, state.rate)
         if state.large and n.local:
             self._become_mesh()
         if state.orphan:
             self._ask_again = _RETRY_COORDINATOR
         if state.rate and n.address == self._policy.place.parent:
-            self._node.saw_rate(now, state.rate)
+            self.node.saw_rate(now, state.rate)
         if (state.chunks or state.seal) and self.chunks.learn(state.chunks, state.seal):
             self.progressed_at = now
         if n.taking:

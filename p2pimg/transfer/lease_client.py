@@ -116,8 +116,10 @@ class LeaseClient:
         context = self._context
         if now < self._shy_until or not context.origins.usable():
             return False
-        stopping = context.common.leaving and self._scheduler.neighbours.pulling()
-        return self._is_vacant(now) or not (stopping or self._is_cut_off(now))
+        unfit = context.common.leaving or context.common.node.at_fault(now)
+        return self._is_vacant(now) or not (
+            (unfit and self._scheduler.neighbours.pulling()) or self._is_cut_off(now)
+        )
 
     def _is_cut_off(self, now: float) -> bool:
         origins, unreachable = self._context.origins.usable(), self._context.common.unreachable
