@@ -16,6 +16,10 @@ from p2pimg.runtime.installing import install_containerd
 from p2pimg.runtime.node_files import NodeFiles
 from p2pimg.runtime.routing import Routing
 from p2pimg.upstream.endpoints import UpstreamRules
+from tests.lab.daemon import Daemon
+from tests.lab.images import random_image
+from tests.lab.ports import free_port
+from tests.lab.waiting import wait_for
 from tests.runtime.trees import plant, snapshot
 
 OLD = 'plugins."io.containerd.grpc.v1.cri".registry'
@@ -192,3 +196,25 @@ def test_crio_and_docker_count_only_once_they_are_pointed_at_the_mirror(tmp_path
     assert [host.resolves for host in rules.endpoints("a.test")] == [False, False, True]
     assert rules.endpoints("a.test")[-1].tls.authorities == (tmp_path / "containers/certs.d/a.test/ca.crt",)
     assert urls(rules, "docker.io") == ["https://cache.test/v2?ns=docker.io", hub]
+
+
+def test_a_running_daemon_follows_a_change_and_never_reads_through_its_own_cluster(tmp_path, registry):
+    image, public = random_image([0.1]), f"127.0.0.1:{free_port()}"
+    registry.push("app:1", image)
+    options = ["--hosts-dir", tmp_path / "hosts", "--containerd-config", tmp_path / "config.toml"]
+    plant(tmp_path, {FILE: 'ca = "absent.crt"'})
+    with (
+        Daemon(tmp_path / "daemon", options=[*options, "--public-listen", public]) as daemon,
+        daemon.client(ns="a.test") as client,
+    ):
+
+        def is_served():
+            return daemon.get("/v2/app/tags/list?ns=a.test").status == 200
+
+        assert not is_served()
+        # As on a new node, whose boot script names the cluster's public listener.
+        plant(tmp_path, {FILE: f'server = "{registry.url}"\n[host."http://{public}"]'})
+        wait_for(is_served, "the daemon to read hosts.toml again")
+        client.pull("app:1")
+        assert "absent.crt" in daemon.log.read_text()
+    assert registry.counts().blob_bytes == sum(blob.size for blob in image.blobs)
