@@ -127,6 +127,7 @@ class Inheritance:
             resolves=host.resolves,
             tls=Tls((*host.authorities, *self._authorities), host.client, host.skip_verify),
             headers=(*host.headers, _LOOP_GUARD) if is_mirror else host.headers,
+            has_own_headers=host.has_own_headers,
             login=host.login or self._own.logins.get(authority(root), ANONYMOUS),
         )
 

@@ -24,9 +24,9 @@ class NodeIdentity:
     async def refuse_if_presented_to(self, registry: str) -> None:
         endpoints = self._rules.endpoints(registry)
         hosts = (registry, *(authority(endpoint.root) for endpoint in endpoints))
-        if any(endpoint.tls.client or endpoint.headers for endpoint in endpoints) or await self._on_disk(
-            hosts
-        ):
+        if any(
+            endpoint.tls.client or endpoint.has_own_headers for endpoint in endpoints
+        ) or await self._on_disk(hosts):
             raise Forbidden(
                 f"this node has a client certificate or secret headers for {registry}, "
                 "so only its own runtime may pull from there"

@@ -23,6 +23,7 @@ class Host:
     client: tuple[Path, Path] | None = None  # a certificate and its key
     skip_verify: bool = False
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    has_own_headers: bool = False  # beside those that the runtime sends to every host
     login: Login = ANONYMOUS
     obstacle: str = ""  # why the daemon can't use this host as the runtime does
 

@@ -44,6 +44,7 @@ class Endpoint:
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # sent to this origin only
     login: Login = ANONYMOUS  # the runtime's own login for this host
     takes_registry_login: bool = True  # False: another host, such as a cache in front of the registry
+    has_own_headers: bool = False  # some `headers` are for this host alone, and so may be a credential
 
     @classmethod
     def parse(cls, registry: str, text: str, *, named: bool = True) -> Endpoint:

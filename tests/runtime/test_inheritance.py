@@ -106,6 +106,7 @@ def test_only_an_address_that_the_node_names_may_be_local(tmp_path):
     with pytest.raises(Forbidden, match="loopback"):
         urls(rules, "127.0.0.1:7001")
     assert not rules.is_reputable("a.test")
+    assert not rules.endpoints("a.test")[0].has_own_headers  # so pods may use this mirror too
 
 
 def test_each_host_gets_only_its_own_certificates_headers_and_login(tmp_path):
@@ -121,6 +122,7 @@ header = {{ x-team = ["gpu"], authorization = "Basic {BASIC}" }}
     cache, home = rules.endpoints("a.test")
     assert (cache.login, home.login) == (Login("me", "secret"), Login("", "token"))
     assert (dict(cache.headers).get("X-Team"), home.headers) == ("gpu", ())
+    assert (cache.has_own_headers, home.has_own_headers) == (True, False)
     assert "Authorization" not in dict(cache.headers)
     assert ([path.name for path in cache.tls.client], cache.tls.authorities) == (["me.cert", "me.key"], ())
     assert (home.tls.client, home.tls.authorities) == (None, (tmp_path / "hosts/a.test/home.crt",))

@@ -187,6 +187,7 @@ def _host(url: str, table: _HostTable, common_headers: _Headers, files: NodeFile
         resolves=not table.capabilities or "resolve" in map(str.lower, table.capabilities),
         skip_verify=table.skip_verify,
         headers=tuple(headers.items()),
+        has_own_headers=any(name.title() in headers for name in table.header),
         login=login,
     )
 
