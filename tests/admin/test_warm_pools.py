@@ -138,6 +138,7 @@ def test_a_failing_entry_and_a_broken_file_are_reported_and_lose_no_pin(daemons,
     assert broken.endswith("steady.toml: entry 1: unknown key 'unpak': did you mean unpack?")
     assert failing == f"{HOST}/absent:1: {obstacles(node, 'absent')['daemon1']}"
     assert readiness(node, "steady").notes == [broken]
+    assert failing in daemons[0].cli("status").stdout
     desire([node], "steady")
     upstream.add("absent", "1", make_image([1000], "absent"))
     wait_for(lambda: node.metric("p2pimg_keep_warm_errors") == 0, "the errors to end")

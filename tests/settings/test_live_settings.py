@@ -93,6 +93,12 @@ def test_a_smaller_cache_evicts(daemon, registry):
     wait_for(lambda: daemon.metric("p2pimg_cache_bytes") <= 2 * MIB, "the eviction")
 
 
+def test_a_download_limit_takes_hold(daemon, registry):
+    registry.publish("paced:1", 2 * MIB)
+    daemon.configure('download-limit = "1MiB"')
+    assert registry.pull(daemon, "paced:1").seconds > 0.8
+
+
 def test_the_log_level_changes(daemon, registry):
     registry.resolve(daemon, "quiet:1")
     daemon.configure('log-level = "debug"')

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from p2pimg.admin.preheat.planner import Planner
-from p2pimg.admin.preheat.plans import each, item_keys, key_of, local_plan
+from p2pimg.admin.preheat.plans import item_keys, key_of, local_plan
 from p2pimg.oci.beat import until_beat
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error, Invalid, NotFound, Unavailable
@@ -45,21 +45,21 @@ class Adopter:
     def __init__(self, puller: Puller, planner: Planner) -> None:
         self.images: dict[Reference, RuntimeImage] = {}
         self._puller, self._planner = puller, planner
+        self._checkers = 0
 
     async def run(self, list_images: Callable[[], dict[str, str]]) -> None:
         """`list_images` blocks, and gives each image's digest by its name."""
         await self._puller.parts.coordinators.settled.wait()
-        complaint, checking = "", None
+        complaint = ""
         while True:
             try:
                 self._take(await asyncio.to_thread(lambda: _parse(list_images())))
             except Unavailable as error:
                 if complaint != (complaint := str(error)):
                     log.info("can't list containerd's images yet", extra={"error": complaint})
-            due = [pair for pair in self.images.items() if pair[1].due <= time.monotonic()]
-            if due and (not checking or checking.done()):
-                due.sort(key=lambda pair: pair[1].due)  # new images go before those that have failed
-                checking = self._puller.parts.tasks.spawn(each(due[: 4 * _AT_ONCE], self._adopt, _AT_ONCE))
+            while self._checkers < _AT_ONCE and self._next_due():
+                self._checkers += 1
+                self._puller.parts.tasks.spawn(self._check_those_due())
             await asyncio.sleep(until_beat(_LIST_EVERY))
 
     def _take(self, listed: dict[Reference, Digest]) -> None:
@@ -68,8 +68,21 @@ class Adopter:
             same = name in known and known[name].digest == digest
             self.images[name] = known[name] if same else RuntimeImage(digest)
 
-    async def _adopt(self, pair: tuple[Reference, RuntimeImage]) -> None:
-        name, image = pair
+    def _next_due(self) -> Reference | None:
+        """New images go before those that have failed."""
+        name = min(self.images, key=lambda name: self.images[name].due, default=None)
+        return name if name and self.images[name].due <= time.monotonic() else None
+
+    async def _check_those_due(self) -> None:
+        try:
+            while name := self._next_due():
+                await self._adopt(name, self.images[name])
+                await asyncio.sleep(0)
+        finally:
+            self._checkers -= 1
+
+    async def _adopt(self, name: Reference, image: RuntimeImage) -> None:
+        image.due = math.inf  # so that no other checker takes it
         try:
             async with asyncio.timeout(_CHECK_WITHIN):
                 wait, image.error = await self._check(name, image.digest), ""

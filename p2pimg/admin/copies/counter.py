@@ -68,7 +68,8 @@ class Counter:
         for key, image in short:
             if len(self._copying) >= _COPIES_AT_ONCE:
                 break
-            if key not in self._copying and image.best.seen and (node := _choose(key, image, nodes, now)):
+            is_vouched_for = any(holding.seen for _, holding in image.reports)  # there may be none by now
+            if key not in self._copying and is_vouched_for and (node := _choose(key, image, nodes, now)):
                 self._copying[key] = node.name
                 parts.tasks.spawn(self._copy(key, image, node))
             await asyncio.sleep(0)

@@ -72,6 +72,9 @@ class Follower:
                 self._set_error(str(error)[:500])
                 longest = _AWAITED_PAUSE if time.monotonic() < self._awaited_until else _MAX_PAUSE
                 pause = wait = min(2 * pause, longest)
+            except Exception:
+                self._set_error("an internal error; see the daemon's log")
+                raise
             if wanted_since == self._wanted_since:
                 await self._bell.wait(wait * random.uniform(1, 1.2))
 
