@@ -70,3 +70,21 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.instance }} has taken in four times its cache's size in six hours."
+      - alert: P2pimgConfigBroken
+        expr: p2pimg_config_errors > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} runs on its last good settings, and would not start again. Run p2pimg doctor there."
+      - alert: P2pimgWarmPoolFails
+        expr: p2pimg_keep_warm_errors > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} can't keep an image warm. p2pimg status names the cause."
+      - alert: P2pimgShortOfCopies
+        expr: max(p2pimg_short_of_copies) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Images in use have fewer copies than min-copies. See p2pimg cache ls --at-risk."
