@@ -265,6 +265,7 @@ class Daemon:
             async with asyncio.timeout(1):
                 await self.puller.announcer.announced.wait()
                 await self.operations.fanout.enrol()
+                await self.operations.orders.compared.wait()  # it may have missed an eviction
         if self.fast_unpack:
             await self.fast_unpack.wait_until_started()
         self.health.ready = True

@@ -22,6 +22,7 @@ QUIET_AT_THE_END = 1.0  # it has the last layer, and had those before the first 
 QUIET_WITHOUT_BLOBS = 3.0  # it has asked for no blob
 QUIET_PART_WAY = 10.0  # anything else
 _MAX_ERROR = 300
+_MAX_TROUBLES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,6 +190,8 @@ class Pull:
 
     @contextmanager
     def _noting(self, subject: str) -> Iterator[None]:
+        if len(self._troubles) > _MAX_TROUBLES:  # a client may ask for any number of missing blobs
+            del self._troubles[next(iter(self._troubles))]
         try:
             yield
         except (NotFound, Denied, Forbidden) as error:

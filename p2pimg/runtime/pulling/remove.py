@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from p2pimg.oci.errors import Error, Unavailable
+from p2pimg.runtime.pulling._child import run_child
 
 __all__ = ["remove_image"]
 
@@ -30,26 +31,8 @@ async def remove_image(names: list[str], cri_socket: Path | None, docker_socket:
     sockets = [await asyncio.to_thread(_if_present, path) for path in (cri_socket, docker_socket)]
     if not any(sockets):
         return None
-    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
-    try:
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
-        )
-    except OSError as error:
-        raise Unavailable(f"can't start a process to ask the runtime: {error.strerror}") from None
-    try:
-        order = msgspec.json.encode(_Order([str(name) for name in names], *sockets))
-        output, _ = await asyncio.wait_for(process.communicate(order), 2 * _DEADLINE)
-    except TimeoutError:
-        raise Unavailable(f"the runtime did not answer within {2 * _DEADLINE:g} s") from None
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-    if process.returncode:
-        raise Unavailable(output.decode(errors="replace") or f"its process ended with {process.returncode}")
-    return output == b"True"
+    order = _Order([str(name) for name in names], *sockets)
+    return await run_child(__name__, order, 2 * _DEADLINE) == str(True)
 
 
 def _if_present(socket: Path | None) -> str:

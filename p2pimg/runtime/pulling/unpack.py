@@ -7,7 +7,6 @@ It reads its order from standard input, so that the login shows in no list of pr
 import asyncio
 import os
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import msgspec
 from p2pimg.oci.errors import Error, Unavailable
 from p2pimg.oci.login import ANONYMOUS, Login
 from p2pimg.oci.reference import Reference
+from p2pimg.runtime.pulling._child import run_child
 
 DEADLINE = 3600.0
 _AT_ONCE = 2
@@ -50,26 +50,10 @@ class Unpacker:
 
     async def _run(self, image: str, login: Login) -> None:
         sockets = (str(self.cri_socket or ""), str(self.docker_socket or ""))
-        order = msgspec.json.encode(_Order(image, login, *sockets, self.mirror))
-        pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
         try:
-            process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
-            )
-        except OSError as error:
-            raise Unavailable(f"can't start a process to unpack with: {error.strerror}") from None
-        try:
-            output, _ = await asyncio.wait_for(process.communicate(order), DEADLINE + 30)
-        except TimeoutError:
-            raise Unavailable(f"the runtime did not unpack it within {DEADLINE:g} s") from None
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
-        if process.returncode:
-            reason = output.decode(errors="replace").strip()
-            raise Unavailable(f"can't unpack: {reason or f'its process ended with {process.returncode}'}")
+            await run_child(__name__, _Order(image, login, *sockets, self.mirror), DEADLINE + 30)
+        except Unavailable as error:
+            raise Unavailable(f"can't unpack: {error}") from None
 
 
 def _obey(order: _Order) -> None:
