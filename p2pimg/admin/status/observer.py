@@ -1,4 +1,8 @@
-"""Watches this node for `status`: its recent throughput, its recent pulls, and the chunks that it holds."""
+"""Watches this node for `status`.
+
+Its pulls come from the journal and its counters from `totals`. What only the page needs is sampled here: the
+bytes received in each recent second, and which chunks of each recent blob the node holds.
+"""
 
 import asyncio
 import time
@@ -13,7 +17,7 @@ from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.patterns import repository_of
 from p2pimg.admin.status.reports import HISTORY, SOURCES, Column, NodeStatus, RegistryStatus, Transfer
 from p2pimg.admin.status.totals import Counts, Totals
-from p2pimg.admin.status.transfers import LastWords, transfers_of
+from p2pimg.admin.status.transfers import REMEMBERED_FOR, LastWords, transfers_of
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.chunks import Layout
@@ -21,10 +25,8 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.puller import Puller
 
-REMEMBERED_FOR = 1800.0
 MAX_CELLS = 640
 _LOOKS_PER_SECOND = 4  # a finished blob stays active for a second at least, so none is missed
-_SAME_PULL = 10.0  # a longer pause between a repository's blobs begins a new pull
 _MAX_SEEN = 1024
 _MAX_NOTICES = 4
 _MAX_NOTICE = 300
@@ -57,17 +59,12 @@ class Cells(Call[str]):
 
 @dataclass(slots=True)
 class _Seen:
-    repository: str
-    size: int
-    began: float
-    seen: float = 0  # last, while it was still arriving
-    have: int = 0
-    first_copies: int = 0
-    complete: bool = False
+    """A blob's chunks, one bit each, as its transfer last had them."""
 
-    @property
-    def held(self) -> int:
-        return min(self.size, self.have.bit_count() * Layout.of(self.size).chunk_size)
+    at: float
+    have: int
+    first_copies: int  # those that came from the registry or another zone
+    complete: bool
 
 
 class Observer:
@@ -164,15 +161,11 @@ class Observer:
             seen = self._seen.get(digest)
             if not blob.repository or (seen and seen.complete and blob.complete):
                 continue  # it is only giving the blob to others
-            if not seen or seen.complete or now - seen.seen > _SAME_PULL:
-                self._seen.pop(digest, None)
-                began = min(now - max(0, time.time() - blob.began), blob.progressed)
-                seen = self._seen[digest] = _Seen(str(blob.repository), blob.size, began)
-            seen.have, seen.first_copies, seen.complete = blob.have, blob.scarce, blob.complete
-            seen.seen = blob.progressed if blob.complete else now
+            self._seen.pop(digest, None)
+            self._seen[digest] = _Seen(now, blob.have, blob.scarce, blob.complete)
         while self._seen:
             digest, oldest = next(iter(self._seen.items()))
-            if len(self._seen) <= _MAX_SEEN and now - oldest.seen < REMEMBERED_FOR:
+            if len(self._seen) <= _MAX_SEEN and now - oldest.at < REMEMBERED_FOR:
                 break
             del self._seen[digest]
 
