@@ -32,6 +32,14 @@ containerd:
   mountSocket: false
   socket: /run/containerd/containerd.sock
 
+# Unpack layers while they arrive, which shortens the start of large images. See docs/unpack.md.
+# It adds a container with containerd's socket, and so with full control of its node. The daemon gets none.
+fastUnpack:
+  enabled: false
+  # No limits: its memory is bounded, and the files that it writes would count against one as page cache.
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
 crio:
   # The folder of registries.conf, usually /etc/containers.
   containersDir: ""

@@ -114,7 +114,7 @@ class _Service:
 
         first = await uninterrupted(_count_present, containerd, pull.chain)
         download = f"config-{Digest(request.config)}"
-        lease = first < len(pull.chain) and await uninterrupted(containerd.lease_of_download, download)
+        lease = await uninterrupted(containerd.lease_of_download, download) if pull.chain[first:] else None
         if not lease:  # it has every layer, or the client is another containerd or uses another namespace
             daemon.send(Outcome())
             return

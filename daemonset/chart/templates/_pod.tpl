@@ -105,6 +105,10 @@ containerd-config: {{ quote . }}
 {{- if or $v.containerd.mountSocket $v.keepWarm.unpack }}
 containerd-socket: {{ quote $v.containerd.socket }}
 {{- end }}
+{{- if ($v.fastUnpack).enabled }}
+fast-unpack: true
+unpacker-socket: /run/p2pimg-unpacker/socket
+{{- end }}
 {{- with $v.startupTaint.key }}
 startup-taint: {{ quote . }}
 startup-taint-deadline: {{ $v.startupTaint.deadlineSeconds }}
@@ -149,6 +153,7 @@ containerd-socket: {path: {{ dir $containerd.socket | quote }}, type: Directory}
 {{- $ports := ternary $v.ports $v.coordinators.ports $isNode }}
 {{- $folders := ternary (include "p2pimg.runtimeFolders" $ | fromYaml) dict $isNode }}
 {{- $paths := ternary (include "p2pimg.nodePaths" $ | fromYaml) dict $isNode }}
+{{- $unpacks := and $isNode ($v.fastUnpack).enabled }}
 {{- $pullSecret := and $isNode $v.dockerConfigSecret -}}
 metadata:
   labels:
@@ -242,8 +247,17 @@ spec:
         {{- with $folders.hosts }}
         - {name: hosts, mountPath: {{ quote . }}, readOnly: true}
         {{- end }}
+        {{- if $unpacks }}
+        - {name: unpacker, mountPath: /run/p2pimg-unpacker, readOnly: true}
+        {{- end }}
         {{- with $v.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+    {{- if $unpacks }}
+    {{- include "p2pimg.unpacker" $ | nindent 4 }}
+    {{- end }}
   volumes:
+    {{- if $unpacks }}
+    {{- include "p2pimg.unpackerVolumes" $ | nindent 4 }}
+    {{- end }}
     {{- if $isNode }}
     - {name: data, hostPath: {path: {{ quote $v.dataDir }}, type: DirectoryOrCreate}}
     {{- else }}
