@@ -6,6 +6,7 @@ from collections.abc import Callable
 from p2pimg.admin.api import Admin
 from p2pimg.admin.conditions import Conditions
 from p2pimg.admin.doctor import peer_checks, upstream_checks
+from p2pimg.admin.doctor.load_checks import check_load
 from p2pimg.admin.doctor.messages import Examination, Examine, Whereabouts
 from p2pimg.admin.fanout import Fanout
 from p2pimg.admin.unpacking import unpack_finding
@@ -47,7 +48,15 @@ class Checkup:
         descriptors = await asyncio.to_thread(machine_checks.check_descriptors, nodes)
         sizes = cache.limit, cache.floor, cache.used, pinned
         disk = await asyncio.to_thread(machine_checks.check_disk, cache.root, *sizes)
-        findings = [*peers, descriptors, disk, *upstreams, *self._inherited(), *self._conditions.findings()]
+        findings = [
+            *peers,
+            *check_load(parts.coordinators, nodes),
+            descriptors,
+            disk,
+            *upstreams,
+            *self._inherited(),
+            *self._conditions.findings(),
+        ]
         findings.append(await unpack_finding(self._fast_unpack))
         return Examination(findings, self._whereabouts, nodes, parts.network.address.startswith("["))
 
