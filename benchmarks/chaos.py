@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from benchmarks import results
@@ -28,6 +28,7 @@ from tests.lab.daemon import Daemon
 from tests.lab.images import KIB, MIB
 from tests.lab.network import Network
 from tests.lab.waiting import wait_for
+from tests.overload.starving import flapping, held_to
 
 CACHE = "12MiB"  # three or four images, so that eviction never stops
 CLIENTS_PER_NODE = 2
@@ -40,7 +41,7 @@ SLACK = {"heap_mib": 24, "tasks": 8, "torrents": 0, "descriptors": 24}
 class Mischief:
     """Each fault lasts for its `with` block."""
 
-    KINDS = ("kill", "freeze", "partition", "rot", "throttle", "cut_bodies", "terminate")
+    KINDS = ("kill", "freeze", "partition", "rot", "throttle", "cut_bodies", "terminate", "starve", "flap")
 
     def __init__(self, site: Site, seed: int) -> None:
         self.counts: Counter[str] = Counter()
@@ -92,6 +93,18 @@ class Mischief:
             daemon.freeze()
             yield
             daemon.thaw()
+
+    def starve(self, daemon: Daemon) -> AbstractContextManager[None]:
+        """Its own pulls must succeed too, as must those of a node that flaps."""
+        return held_to(daemon, self._random.uniform(0.01, 0.05))
+
+    @contextmanager
+    def flap(self, daemon: Daemon) -> Iterator[None]:
+        """For two periods longer than other faults, so that peers see it come back and go again."""
+        period = self._random.uniform(2, 5)
+        with flapping([daemon], 0.3, period):
+            yield
+            time.sleep(2 * period)
 
     @contextmanager
     def partition(self, daemon: Daemon) -> Iterator[None]:
