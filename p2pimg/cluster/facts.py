@@ -20,6 +20,7 @@ from p2pimg.cluster.wire import Call
 ELECTION_TTL = 4.0
 FAILURE_MEMORY = 5.0
 MAX_BYTES = 32 << 20
+USUAL_LIMIT = 24_000  # facts other than imports; the nodes have their own copies of those that go
 MAX_ELECTIONS = 65536
 MAX_ALSO = 128
 _SMALL = 1024
@@ -76,7 +77,8 @@ class Publish(Call[None]):
 class Facts:
     def __init__(self) -> None:
         self._facts: OrderedDict[str, tuple[Fact, float]] = OrderedDict()  # with when it was checked
-        self._bytes = 0
+        self._bytes = self._lasting = 0
+        self.limit = USUAL_LIMIT
         self._elections: dict[str, tuple[str, float]] = {}  # checker, and when it last renewed
         self.checkers = Renewers()
         self._failures: dict[str, tuple[int, float]] = {}  # count, until
@@ -147,10 +149,18 @@ class Facts:
         if old := self._facts.get(fact.key):
             if not fact.replaces(msgspec.structs.replace(old[0], age=now - old[1])):
                 return
-            self._bytes -= len(fact.key) + len(old[0].value) + _OVERHEAD
+            self._remove(fact.key)
         self._facts[fact.key] = fact, when
-        self._facts.move_to_end(fact.key)
         self._bytes += len(fact.key) + len(fact.value) + _OVERHEAD
-        while self._bytes > MAX_BYTES:
-            key, (oldest, _) = self._facts.popitem(last=False)
-            self._bytes -= len(key) + len(oldest.value) + _OVERHEAD
+        self._lasting += fact.lasting
+        while self._bytes > MAX_BYTES or len(self._facts) - self._lasting > self.limit:
+            oldest, _ = next(iter(self._facts.values()))
+            if oldest.lasting and self._bytes <= MAX_BYTES:
+                self._facts.move_to_end(oldest.key)
+            else:
+                self._remove(oldest.key)
+
+    def _remove(self, key: str) -> None:
+        fact, _ = self._facts.pop(key)
+        self._bytes -= len(key) + len(fact.value) + _OVERHEAD
+        self._lasting -= fact.lasting

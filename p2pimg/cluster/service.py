@@ -21,6 +21,7 @@ _Gathered = tuple[asyncio.Future[leases.Placement], str, leases.Join, leases.Pla
 LOOKUP_POLL = 15.0
 _GATHERED_WITHIN = 0.02
 _SWEEP_EVERY = 60.0
+_FACTS_PER_NODE = 100
 _NEW_FOR = 180.0  # the nodes of a large cluster take this long to come back and announce
 
 
@@ -36,7 +37,7 @@ class Coordinator:
         self._clock, self._started = clock, clock()
         self._waiters: dict[str, dict[asyncio.Future[Finding], tuple[str, Lookup, float]]] = {}
         self._gathering: dict[int, list[_Gathered]] = {}
-        self._network = coordinators.network
+        self._coordinators, self._network = coordinators, coordinators.network
         self._inquests: dict[str, asyncio.Task[None]] = {}  # by the node whose link has just closed
         self._polled = asyncio.Event()
         self.leases.readers.lag = self.facts.checkers.lag = self._network.lag
@@ -68,6 +69,7 @@ class Coordinator:
                     await asyncio.sleep(until_beat(_SWEEP_EVERY))
                     self._wake(self.facts.expire(self._clock()))
                     self.leases.expire(self._clock())
+                    self.facts.limit = facts.USUAL_LIMIT + _FACTS_PER_NODE * self._coordinators.cluster_size
         finally:
             self._network.on_hang_up.remove(self._on_hang_up)
             for inquest in self._inquests.values():

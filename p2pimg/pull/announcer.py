@@ -14,6 +14,7 @@ from p2pimg.cluster.ranking import SLOTS, slot_of
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error
 from p2pimg.pull.knowledge import Knowledge
+from p2pimg.pull.pruning import keep_pruned
 from p2pimg.transfer.parts import Parts
 from p2pimg.transfer.tasks import Bell
 from p2pimg.transfer.transfers import Transfers
@@ -43,6 +44,7 @@ class Announcer:
         await self._coordinators.settled.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._beat())
+            tasks.create_task(keep_pruned(self._knowledge, self._parts.cache))  # fewer facts to announce
             refresh, view = 0.0, None
             while True:
                 changes = self._changes
