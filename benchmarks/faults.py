@@ -1,4 +1,4 @@
-"""How long rollouts take, and how many copies they cost, when nodes fail, starve or come late. Needs root."""
+"""How long rollouts take, and how many copies they cost, when nodes fail or come late. Needs root."""
 
 from __future__ import annotations
 
@@ -11,15 +11,11 @@ from collections.abc import Callable
 from benchmarks import results
 from tests.faults import scenes
 from tests.faults.site import Site, errors_logged, start
-from tests.lab.images import KIB, MIB
+from tests.lab.images import MIB
 from tests.lab.network import Network
-from tests.overload import scenes as overload
-from tests.overload.starving import flapping, starved
 
 SIZE = 40 * MIB
 MOST_COPIES = 1.3
-MOST_COPIES_OVERLOADED = 1.1
-MOST_CONNECTIONS = 16  # the default budget
 MOST_SECONDS_LATE = 15
 MOST_SECONDS_LATE_IF_KILLED = 4
 NAME_DELAY = 20
@@ -65,36 +61,6 @@ def _dead_entries(site: Site) -> results.Figures:
     return _figures(outcome, seconds_without=seconds[0])
 
 
-def _starved(site: Site) -> results.Figures:
-    daemons = overload.form(site, 16)
-    return _counts(
-        overload.play(site, daemons, [[20 * MIB, 6 * MIB, 3 * MIB, 0.3 * MIB]], starved(daemons, 0.1))
-    )
-
-
-def _pausing(site: Site) -> results.Figures:
-    daemons = overload.form(site, 8)
-    return _counts(overload.play(site, daemons, [[8 * MIB, 3 * MIB]], flapping(daemons, 1, 5.5)))
-
-
-def _coordinators_away(runs: float, period: float) -> Callable[[Site], results.Figures]:
-    """Two healthy nodes each pull twenty small images."""
-
-    def play(site: Site) -> results.Figures:
-        *coordinators, one, other = overload.form(site, overload.COORDINATORS + 2)
-        return _counts(
-            overload.play(site, [one, other], [[50 * KIB]] * 20, flapping(coordinators, runs, period))
-        )
-
-    return play
-
-
-def _counts(counts: overload.Counts) -> results.Figures:
-    return {name: round(value, 2) for name, value in counts._asdict().items()} | {
-        "most_copies": MOST_COPIES_OVERLOADED
-    }
-
-
 def _figures(outcome: scenes.Outcome, **more: float) -> results.Figures:
     figures = {"seconds": outcome.seconds, "copies": outcome.copies, "resumes": outcome.resumes, **more}
     return {name: round(value, 2) for name, value in figures.items()}
@@ -109,10 +75,6 @@ CASES = {
     "staggered-joiners": (16, _staggered),
     "late-name": (25, _late_name),
     "dead-entries": (40, _dead_entries),
-    "starved": (25, _starved),
-    "pausing": (25, _pausing),
-    "coordinators-flapping": (40, _coordinators_away(0.3, 5)),
-    "coordinators-frozen": (40, _coordinators_away(0, 3600)),
 }
 
 
@@ -126,8 +88,7 @@ def run(name: str) -> results.Figures:
         figures = play(site)
         figures["errors_logged"] = len(errors_logged(site.daemons))
     figures["within_limits"] = (
-        figures["copies"] <= figures.pop("most_copies", MOST_COPIES)
-        and figures.get("most_connections", 0) <= MOST_CONNECTIONS
+        figures["copies"] <= MOST_COPIES
         and figures.get("seconds_late", 0) <= figures.pop("most_seconds_late", 0)
         and not figures["resumes"] + figures["errors_logged"]
     )

@@ -1,4 +1,4 @@
-"""Rollouts on nodes that are short of processor time. Tests play them small, benchmarks/faults.py in full."""
+"""Rollouts on nodes that are short of processor time."""
 
 from __future__ import annotations
 

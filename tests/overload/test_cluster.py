@@ -42,6 +42,13 @@ def test_starved_nodes_keep_to_one_copy_and_the_budget(site):
     assert_one_pull(counts, blobs=len(LAYERS) + 1)
 
 
+def test_no_lease_moves_while_every_node_pauses_for_longer_than_a_lease_lasts(site):
+    with slow_registry(site, 2 * MIB):
+        counts = play(site, site.daemons, [[3 * MIB]], flapping(site.daemons, 1, 5.5))
+    assert counts.seconds > 10, "no pause fell within the read"
+    assert_one_pull(counts, blobs=2)
+
+
 def test_stand_ins_keep_to_one_copy_and_the_budget_while_the_coordinators_flap(site):
     coordinators, others = site.daemons[:COORDINATORS], site.daemons[COORDINATORS:]
 
