@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from benchmarks import loopback, peer, real_image, small_pulls
 from benchmarks.case import BUSY, LOOP, Case, Figure
+from benchmarks.gpu_image import unpack_cases
 from benchmarks.results import Figures
 from benchmarks.rollout_cases import rollout_cases
 from tests.lab.images import GIB
@@ -161,6 +162,7 @@ def all_cases(shrink: float = 1) -> dict[str, Case]:
     return {
         **rollout_cases(shrink),
         "real-image": _real_image(),
+        **unpack_cases(),
         **_between_peers(shrink),
         **_on_loopback(shrink),
     }

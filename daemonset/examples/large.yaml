@@ -1,6 +1,8 @@
 # A large GPU cluster. See docs/sizing.md.
 coordinators:
   replicas: 3
+fastUnpack:
+  enabled: true
 dataDir: /mnt/nvme/p2pimg
 options:
   cache-size: 500GiB
