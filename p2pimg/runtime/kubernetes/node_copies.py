@@ -18,12 +18,16 @@ _PAGE = 4096  # the least that a file takes in a memory volume
 
 
 def copy_named_files(paths: RuntimePaths, node_root: Path, target: Path) -> None:
-    """Leaves out containerd's own folders: the daemon has them mounted, and so sees them change."""
+    """Leaves out the runtime's own folders: the daemon has them mounted, and so sees them change."""
     files = NodeFiles(node_root)
     survey(paths, files)
     if (bundle := system_authorities(files)) and not _is_usable(bundle):
         files.found = {path: place for path, place in files.found.items() if place != bundle}
-    mounted = [paths.hosts_dir, paths.containerd_config and paths.containerd_config.parent]
+    mounted = [
+        paths.hosts_dir,
+        paths.containers_dir,
+        paths.containerd_config and paths.containerd_config.parent,
+    ]
     room = _MAX_BYTES
     for path, place in files.found.items():
         real = Path("/", place.relative_to(node_root))

@@ -22,8 +22,12 @@ from p2pimg.runtime import edits
 from p2pimg.runtime.containerd import hosts_dir
 from p2pimg.runtime.crio import registries_conf
 from p2pimg.runtime.edits import Outcome
+from p2pimg.runtime.installing import install_containerd
 from p2pimg.runtime.kubernetes.api import host_port, in_cluster, persist
+from p2pimg.runtime.kubernetes.node_copies import copy_named_files
+from p2pimg.runtime.node_files import NodeFiles
 from p2pimg.runtime.routing import Routing
+from p2pimg.runtime.survey import RuntimePaths
 
 KEY_SECONDS = 60.0
 LOOKUP_SECONDS = 5.0
@@ -61,6 +65,8 @@ class Plan(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=T
     pod_resolv_conf: str = "/etc/resolv.conf"
     node_resolv_conf: str = "/etc/p2pimg/node-resolv.conf"
     output: str = "/run/p2pimg"
+    containerd_config: str = ""
+    node_root: str = "/node"  # the init container has the node's /etc under it
 
     @classmethod
     def load(cls, path: Path) -> Plan:
@@ -73,6 +79,7 @@ class Plan(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=T
 def prepare(plan: Plan, node_name: str, address: str) -> list[Outcome]:
     """Writes `key`, `config.toml` and `resolv.conf` for the daemon, and configures the node's runtime."""
     output = Path(plan.output)
+    _copy_node_files(plan)
     if plan.secret:
         key = _text(plan.mounted_key).strip() or asyncio.run(_agree_on_key(plan))
         edits.write(output / "key", key.encode(), mode=0o400)
@@ -169,10 +176,28 @@ def _configure_runtime(plan: Plan, labels: dict[str, str] | None) -> list[Outcom
     off = bypass.all or any(pool.items() <= (labels or {}).items() for pool in bypass.node_pools)
     routing = Routing.parse(plan.mirror, plan.registries, bypass.registries, plan.strict, plan.own_image)
     outcomes = []
-    for folder, runtime in ((plan.hosts_dir, hosts_dir), (plan.containers_dir, registries_conf)):
-        try:
-            if folder:
-                outcomes += runtime.remove(Path(folder)) if off else runtime.install(Path(folder), routing)
-        except Error as error:
-            log.warning("%s", error)
+    paths, files = _runtime_paths(plan), NodeFiles(Path(plan.output) / "node")
+    try:
+        if folder := paths.hosts_dir:
+            config = paths.containerd_config
+            outcomes += (
+                hosts_dir.remove(folder) if off else install_containerd(folder, config, routing, files)
+            )
+    except Error as error:
+        log.warning("%s", error)
+    try:
+        if folder := paths.containers_dir:
+            outcomes += registries_conf.remove(folder) if off else registries_conf.install(folder, routing)
+            _copy_node_files(plan)  # only the new drop-in says which certificates CRI-O's entries need
+    except Error as error:
+        log.warning("%s", error)
     return outcomes
+
+
+def _runtime_paths(plan: Plan) -> RuntimePaths:
+    texts = plan.hosts_dir, plan.containerd_config, plan.containers_dir
+    return RuntimePaths(*(Path(text) if text else None for text in texts))
+
+
+def _copy_node_files(plan: Plan) -> None:
+    copy_named_files(_runtime_paths(plan), Path(plan.node_root), Path(plan.output) / "node")
