@@ -17,6 +17,8 @@ from p2pimg.runtime.own_hosts import Gap
 from p2pimg.runtime.routing import Routing
 from p2pimg.runtime.survey import with_gaps
 
+_USUAL_CONFIG = Path("/etc/containerd/config.toml")
+
 
 def install_containerd(
     root: Path, config_file: Path | None, routing: Routing, files: NodeFiles
@@ -37,4 +39,9 @@ def install_containerd(
         finding = checks.judge_config_path(settings, root, routing.mirror)
         if finding.verdict == "problem":
             gaps.append(Gap(settings.files[0], finding.message, finding.remedy))
+    elif config_file == _USUAL_CONFIG and not os.path.lexists(config_file):
+        message = "there is no such file, and containerd's default config_path does not lead to the mirror"
+        gaps.append(
+            Gap(config_file, message, f'create it with config_path = "{root}", and restart containerd')
+        )
     return with_gaps(outcomes, gaps)

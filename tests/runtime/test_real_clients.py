@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lab.box import Box
-from tests.lab.containerd import HOSTS_DIR, VERSIONS, Containerd, CriError
+from tests.lab.containerd import CONFIG, HOSTS_DIR, VERSIONS, Containerd, CriError
 from tests.lab.images import Image, tar_layer
 from tests.lab.needs import need_program
 from tests.lab.network import Network
@@ -91,6 +91,16 @@ def test_containerd(lab, box, version):
         runtime(box, "remove", "--hosts-dir", HOSTS_DIR)
         assert snapshot(box.path(HOSTS_DIR)) == before
         assert source("any.test/both") == ["upstream"]
+
+
+def test_install_says_when_containerd_lacks_a_config_path(box):
+    def install():
+        return box.run(sys.executable, "-m", "p2pimg", "runtime", "install", "--hosts-dir", HOSTS_DIR).stdout
+
+    box.write(CONFIG, "version = 2\n")
+    assert f'set config_path = "{HOSTS_DIR}" under' in install()
+    box.path(CONFIG).unlink()
+    assert f'create it with config_path = "{HOSTS_DIR}"' in install()
 
 
 def test_podman(lab, box):
