@@ -3,13 +3,15 @@
 When all links are equally fast, each node must upload just what it downloads, and a chain does that exactly.
 It follows the first ring, from a source round to the *tail*, whose uplink is the only one to spare.
 
-1. A node gives credit to its followers. With no follower for any blob, it gives credit to one other node.
+1. A node gives credit to its followers. It gives credit to other nodes only while its uplink is spare.
 2. A parent that misses its deadline, or has joined far too late, is *shunned*: its follower passes it by.
    A source can't be passed by, so its follower makes way for the next node, in case the slow one is itself.
 3. A shunned node steps *aside*. It lines up behind the tail and any that are there already, where it holds
    nobody up.
 4. Each zone has its own chain. Its gateway takes chunks from the tail of another zone's.
 """
+
+import math
 
 from p2pimg.oci.chunks import indexes, lowest
 from p2pimg.oci.rings import Rings
@@ -62,7 +64,7 @@ class Chain:
     def _judge(self, now: float, local: dict[str, Neighbour]) -> None:
         chunks, before = self._chunks, local.get(self.place.before)
         self._shunned = {address: why for address, why in self._shunned.items() if address in local}
-        if self._node.at_fault(now):
+        if self._node.at_fault(now) or not chunks.missing:
             self._shunned.clear()
         elif before and before.heard and not self.place.aside and not before.said.scarce & chunks.missing:
             lead = chunks.have & ~chunks.scarce & before.said.needs
@@ -91,7 +93,10 @@ class Chain:
 
     def credit(self, neighbour: Neighbour) -> int:
         busy_elsewhere = neighbour.local and bool(self._node.uploading - {self._digest})
-        spare = self._takers in ([], [neighbour]) and not busy_elsewhere
+        others = [n for n in self._takers if n is not neighbour]
+        # Followers that take far less than this link has carried leave the rest of it spare.
+        taken = sum(n.said.state.rate or math.inf for n in others) if not self._chunks.missing else math.inf
+        spare = not busy_elsewhere and (not others or taken < t.KEEPING_UP * self._node.best_rate)
         return self._chunks.all if neighbour.said.state.follows or spare else 0
 
     def pick(self, now: float, wanted: int, offers: Offers) -> list[tuple[int, Neighbour]]:
@@ -130,7 +135,7 @@ class Chain:
                 self._line.clear()
         elif not source.said.scarce & self._chunks.missing:
             self._node.judge_slow(now, source.address)
-        elif self._passed_by < t.TRIALS and lateness > 3:  # by then a slow reader has stepped down
+        elif self._passed_by < t.TRIALS and lateness > 2:  # by then a slow reader has stepped down
             self._made_way = Aside.LATE
         self._neighbours.changed = True
 

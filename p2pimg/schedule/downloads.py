@@ -78,21 +78,12 @@ class Downloads(dict[int, Download]):
     def check(self, now: float, policy: Policy) -> None:
         """Applies the deadline, at each tick."""
         self._behind = "", now
-        for download in self.values():
-            if not (source := download.source):
-                continue
-            if self.stalls.keeps_up(now, source, download.via):
-                download.since, download.late = now, False
-                continue
-            ready, flowing = bool(lowest(source.taking, 1) & source.said.have), self._flows(now, download)
-            if flowing and source.address == policy.place.parent:
-                self._behind = source.address, min(download.since, self._behind[1])
-            lateness = (now - download.since) / self.stalls.patience(policy, source.address, ready=ready)
-            download.late |= lateness > 1
-            if lateness > 1 and ready and download.via is Via.TORRENT and not flowing:
-                self._node.blocked.note(source.address, now + t.MEMORY)
-            elif lateness > 1 and ready:
-                policy.on_late(now, source, lateness)
+        for source in [n for n in self._neighbours.values() if n.taking]:
+            willing = [
+                n for n in self._neighbours.values() if n is source or not source.taking & ~n.said.credit
+            ]
+            for index in indexes(source.taking):
+                self._check(now, policy, self[index], source, willing)
         stuck = {d.source.address for d in self.values() if d.source and not self._flows(now, d)}
         self._out.extend(map(Watch, sorted(stuck)))
 
@@ -127,6 +118,24 @@ class Downloads(dict[int, Download]):
             self._spoilt |= spoilt << index
             if release:
                 self._out.append(Release(index, download.via))
+
+    def _check(
+        self, now: float, policy: Policy, download: Download, source: Neighbour, willing: list[Neighbour]
+    ) -> None:
+        holders = [n for n in willing if not source.taking & ~n.said.have]
+        if self.stalls.keeps_up(now, source, download.via, holders):
+            download.since, download.late = now, False
+            return
+        flowing, is_there = self._flows(now, download), lowest(source.taking, 1) & source.said.have
+        if flowing and source.address == policy.place.parent:
+            self._behind = source.address, min(download.since, self._behind[1])
+        patience = self.stalls.patience(policy, source.address, ready=bool(is_there or holders))
+        if (lateness := (now - download.since) / patience) > 1:
+            download.late = True
+            if is_there and download.via is Via.TORRENT and not flowing:
+                self._node.blocked.note(source.address, now + t.MEMORY)
+            elif is_there:
+                policy.on_late(now, source, lateness)
 
     def _flows(self, now: float, download: Download) -> bool:
         return bool(download.source and self.stalls.is_flowing(now, download.source, download.via))
@@ -177,6 +186,8 @@ class Downloads(dict[int, Download]):
         torrent_failed = download.via is Via.TORRENT and not flowing
         new = self._holder(policy, index, need_credit=not overdue, but=None if torrent_failed else old)
         if new:
+            # It is ahead of a slow parent, and has an uplink to spare, so later chunks may come from it too.
+            new.pinned |= bool(flowing and old and old.address == policy.place.parent)
             self._begin(now, index, new, may_swarm=download.via is Via.TORRENT and new is not old and flowing)
         else:
             self.awaited |= 1 << index

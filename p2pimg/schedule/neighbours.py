@@ -61,7 +61,7 @@ class Neighbour:
     heard_at: float  # or when it was added
     heard: bool = False
     local: bool = True  # in this node's zone
-    pinned: bool = False  # named by the coordinator as a source, so kept whatever the rings say
+    pinned: bool = False  # a source beside the parent, such as one that the coordinator named: always kept
     wanted: bool = False
     taking: int = 0  # chunks that this node is fetching from it
     best_rate: float = 0  # the most that it has said it is receiving, forgotten slowly

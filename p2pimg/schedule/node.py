@@ -53,6 +53,7 @@ class NodeState:
         self.address, self.zone, self.transport = address, zone, transport
         self.delay, self.distance, self.large_swarm = delay, distance, large_swarm
         self.rate = 0.0  # bytes per second lately received, from anywhere
+        self.best_rate = 0.0
         self.delivered = {via: Recent() for via in Via}  # when each peer's bytes last came
         self.blocked = Recent()  # peers whose torrents bring nothing
         self.distrusted = Recent()  # peers that keep sending corrupt chunks
@@ -69,7 +70,7 @@ class NodeState:
         """Event: the node has received at this rate over the last second."""
         if 0 < rate <= t.FAST_RATE and rate <= self.rate:  # it has stopped rising
             self._slow_link_at = now
-        self.rate = rate
+        self.rate, self.best_rate = rate, max(rate, self.best_rate * t.RATE_DECAY)
         self.saw_rate(now, rate)
 
     def saw_rate(self, now: float, rate: float) -> None:

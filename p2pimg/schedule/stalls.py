@@ -1,10 +1,12 @@
 """The one rule for a source that is slow, stuck, frozen or behind a blocked port.
 
-A download *keeps up* while its source's bytes are arriving, and about as fast as they came there. One that
-has not kept up for its *patience* is late, and resumes from another source. Patience follows what has been
-measured: the peer's round trips, this node's own lag, and the time that one piece takes. It is longer while
-the source is itself still waiting for the chunk, since whoever is stuck further up will mend that.
+A download *keeps up* while its bytes are arriving, and about as fast as they came to any neighbour that could
+send them now. One that has not kept up for its *patience* is late, and resumes from another source. Patience
+follows what has been measured: the peer's round trips, this node's own lag, and the time that one piece
+takes. It is longer while no such neighbour has the chunk, since whoever is stuck further up will mend that.
 """
+
+from collections.abc import Iterable
 
 from p2pimg.oci.chunks import Layout
 from p2pimg.schedule import tunables as t
@@ -22,13 +24,13 @@ class StallPolicy:
         """Bytes of any blob count, since the blobs from one source take turns."""
         return now - self._node.delivered[via].get(source.address, -t.MEMORY) < 2 * t.TICK
 
-    def keeps_up(self, now: float, source: Neighbour, via: Via) -> bool:
-        backed_up = not source.taking & ~source.said.have
-        too_slow = backed_up and self._node.rate < t.KEEPING_UP * source.best_rate
-        return self.is_flowing(now, source, via) and not too_slow
+    def keeps_up(self, now: float, source: Neighbour, via: Via, holders: Iterable[Neighbour]) -> bool:
+        """`holders` have all that this node is taking from `source`, and could send it now."""
+        expected = max((n.best_rate for n in holders), default=0)
+        return self.is_flowing(now, source, via) and self._node.rate >= t.KEEPING_UP * expected
 
     def patience(self, policy: Policy, address: str, *, ready: bool) -> float:
-        """`ready`: the source holds the chunk, so nothing but the source itself can be holding it up."""
+        """`ready`: the chunk is whole on a neighbour that could send it now."""
         rate = self._node.rate
         piece = min(self._layout.piece_size, 64 << 10) / rate if rate else 0
         wait = policy.patience + t.ROUND_TRIPS * self._node.delay(address) + min(2 * piece, policy.patience)
