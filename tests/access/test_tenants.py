@@ -10,6 +10,7 @@ import pytest
 
 from p2pimg.demo.images import MIB, Image
 from tests.access.site import Upstream, open_site
+from tests.lab.daemon import cluster
 from tests.lab.waiting import wait_for
 from tests.store.test_claims import claiming
 from tests.upstream.faulty import Faults, in_thread
@@ -200,3 +201,21 @@ def test_a_registry_that_is_slow_with_a_layer_does_not_hold_up_those_who_have_an
             tenant.faults = Faults()
             tenant.throttle(0)
         assert image.blobs[image.layers[0].digest][:100] not in waiting.result()
+
+
+def test_a_claim_that_the_last_release_believed_gets_nothing_after_an_upgrade(site, tmp_path):
+    home, tenant = site["home"], site["tenant"]
+    image = private_image(site, "upgraded", 2 * MIB)
+    layer = image.layers[0].digest
+    forge(tenant, "upgraded", image)
+    tenant.add("honest-copy", "1", image)
+    options = site.nodes[0].options
+    with cluster(2, tmp_path, {home.name: home.url}, options=options, released=[0]) as (old, new):
+        home.pull(old, "upgraded:1", ANN)
+        assert received(tenant, old, "upgraded", layer) == image.blobs[layer]
+        assert received(tenant, new, "upgraded", layer) == b""  # on the old node's word, and from its copy
+        assert old.terminate() == 0
+        old.released = False
+        old.start()
+        assert received(tenant, old, "upgraded", layer) == b""
+        assert received(tenant, old, "honest-copy", layer) == image.blobs[layer]
