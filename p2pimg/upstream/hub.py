@@ -182,8 +182,8 @@ async def _send(
     headers: Mapping[str, str],
     body: bytes | None = None,
 ) -> Reply:
-    if login.secret:
-        headers = {**headers, "Authorization": f"Bearer {login.secret}"}
+    if token := call.endpoint.login_from(login).secret:
+        headers = {**headers, "Authorization": f"Bearer {token}"}
     return await wire.send(call, Request(method, _url(call.endpoint, path), headers, body))
 
 
