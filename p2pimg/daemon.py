@@ -234,7 +234,7 @@ class Daemon:
                 ],
             ),
             ("--public-listen", settings.public_listen, [self.mirrors[1].add_routes]),
-            ("--pod-listen", settings.pod_listen, [self.mirrors[2].add_routes, self.hub.add_routes]),
+            ("--pod-listen", settings.pod_listen, [self.mirrors[2].add_routes, self.hub.add_pod_routes]),
             (
                 "--metrics-listen",
                 settings.metrics_listen,

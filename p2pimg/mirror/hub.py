@@ -20,6 +20,8 @@ from p2pimg.mirror.hub_clients import PREFIX, base_url, expecting_headers, login
 from p2pimg.mirror.hub_files import FileResponder
 from p2pimg.mirror.ranges import Unsatisfiable
 from p2pimg.oci.errors import Denied, Error, Forbidden, Invalid, NotFound, quote
+from p2pimg.oci.model import HUB
+from p2pimg.pull.node_identity import NodeIdentity
 from p2pimg.pull.puller import Access
 
 __all__ = ["HubMirror"]
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _PASSED_HEADERS = ("content-type", "etag", "x-error-", "x-repo-commit", "x-total-count", "x-xet-")
 _FALSE = ("", "0", "false")
+_FOR_PODS = web.AppKey("hub for pods", bool)
 
 
 class HubMirror:
@@ -35,10 +38,16 @@ class HubMirror:
         self.open_requests = 0
         self._models = models
         self._files = FileResponder(models)
+        self._node_identity = NodeIdentity(models.puller.parts.rules)
 
     def add_routes(self, app: web.Application) -> None:
         app.router.add_route("*", PREFIX + "{rest:(/(?s:.*))?}", self._handle)
         app.on_response_prepare.append(self._count)
+
+    def add_pod_routes(self, app: web.Application) -> None:
+        """For clients that must not pass as this node, to a hub that knows it by a client certificate."""
+        app[_FOR_PODS] = True
+        self.add_routes(app)
 
     async def _count(self, request: web.Request, response: web.StreamResponse) -> None:
         if request.match_info.handler == self._handle:
@@ -68,6 +77,8 @@ class HubMirror:
             return _error(405, message, headers={"Allow": ", ".join(methods)})
         if self.open_requests > MAX_OPEN_REQUESTS:
             return _error(503, f"more than {MAX_OPEN_REQUESTS} requests are open")
+        if _FOR_PODS in request.app:
+            await self._node_identity.refuse_if_presented_to(HUB)
         form = await request.read() if request.method == "POST" else None
         with expecting_headers(request):
             if not route or _wants_more_than_the_tree(request, route, form):

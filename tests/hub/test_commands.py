@@ -110,3 +110,15 @@ def test_keep_warm_follows_a_branch_and_pods_get_none_of_the_nodes_token(hub, no
             assert ask(url, "org/followed/resolve/main/w.bin").status == 401
             assert ask(url, "org/followed/resolve/main/w.bin", token="hf_node").body == data
         assert hub.file_bytes == 5 * MIB
+
+
+def test_pods_are_refused_a_hub_that_knows_the_node_by_a_certificate(hub, tmp_path):
+    hub.commit("org/by-certificate", {"f": b"x"})
+    (folder := tmp_path / "certs/huggingface.co").mkdir(parents=True)
+    (folder / "client.cert").touch()
+    pods = f"127.0.0.1:{free_port()}"
+    with Daemon(
+        tmp_path / "node", hub.upstreams, options=["--certs-dir", folder.parent, "--pod-listen", pods]
+    ) as node:
+        for path in ("org/by-certificate/resolve/main/f", "api/models/org/by-certificate/refs"):
+            assert [ask(url, path).status for url in (node.url, f"http://{pods}")] == [200, 403]
