@@ -59,6 +59,32 @@ data:
       "strict": false
     }
 ---
+# Source: p2pimg/templates/daemonset.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: p2pimg-settings
+  namespace: "p2pimg"
+  labels:
+    app.kubernetes.io/name: p2pimg
+    app.kubernetes.io/instance: "p2pimg"
+    app.kubernetes.io/component: node
+data:
+  node.toml: |
+    # Running daemons follow this file. Helm writes it from the chart's values.
+---
+# Source: p2pimg/templates/warm-pools.yaml
+# Pipelines fill this in. The chart renders no data, so an upgrade leaves their entries alone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: p2pimg-warm
+  namespace: "p2pimg"
+  labels:
+    app.kubernetes.io/name: p2pimg
+    app.kubernetes.io/instance: "p2pimg"
+    app.kubernetes.io/component: node
+---
 # Source: p2pimg/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -69,7 +95,7 @@ metadata:
     app.kubernetes.io/instance: "p2pimg"
     app.kubernetes.io/component: node
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, watch]}
 ---
 # Source: p2pimg/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -98,6 +124,21 @@ metadata:
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [p2pimg-key], verbs: [get, patch]}
+---
+# Source: p2pimg/templates/warm-pools.yaml
+# All that a pipeline needs in order to change the warm pools.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: p2pimg-warm-editor
+  namespace: "p2pimg"
+  labels:
+    app.kubernetes.io/name: p2pimg
+    app.kubernetes.io/instance: "p2pimg"
+    app.kubernetes.io/component: node
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: ["p2pimg-warm"], verbs: [get, patch, update]}
+
 ---
 # Source: p2pimg/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -163,7 +204,7 @@ spec:
         app.kubernetes.io/component: node
       annotations:
         kubectl.kubernetes.io/default-container: p2pimg
-        checksum/plan: 6bee448f3c965d656774ac08604b3140636aeb27b71e6b4bb84a681cfe9fb21c
+        checksum/plan: b6402e04a3cc333ed30f3bf86584e3813a826160406186be7818b5c970c4822c
     spec:
       hostNetwork: true
       # A Service named p2pimg would otherwise add variables that look like the daemon's options.
@@ -230,7 +271,7 @@ spec:
             requests:
               cpu: 100m
               memory: 192Mi
-          args: [serve]
+          args: [serve, --base-config=/run/p2pimg/config.toml, --config=/etc/p2pimg/settings/node.toml]
           env:
             - name: P2PIMG_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -244,6 +285,8 @@ spec:
               value: "/run/p2pimg/config.toml"
             - name: P2PIMG_CONTAINERD_CONFIG
               value: "/etc/containerd/config.toml"
+            - name: P2PIMG_CONTAINERD_IMAGES
+              value: "/run/p2pimg/images.json"
             - name: P2PIMG_CONTAINERD_ROOT
               value: "/var/lib/containerd"
             - name: P2PIMG_DATA_DIR
@@ -258,6 +301,8 @@ spec:
               value: ":5051"
             - name: P2PIMG_PEERS
               value: "p2pimg.p2pimg.svc.cluster.local:5051"
+            - name: P2PIMG_WARM_POOLS
+              value: "/etc/p2pimg/warm-pools"
           ports:
             - {name: peer, containerPort: 5051}
             - {name: swarm, containerPort: 5052}
@@ -282,13 +327,51 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: prepared, mountPath: /run/p2pimg, readOnly: true}
             - {name: prepared, mountPath: /etc/resolv.conf, subPath: resolv.conf, readOnly: true}
+            - {name: settings, mountPath: /etc/p2pimg/settings, readOnly: true}
+            - {name: warm-pools, mountPath: /etc/p2pimg/warm-pools, readOnly: true}
             - {name: containerd-config, mountPath: "/etc/containerd", readOnly: true}
             - {name: containerd-content, mountPath: "/var/lib/containerd/io.containerd.content.v1.content", readOnly: true}
             - {name: hosts, mountPath: "/etc/containerd/certs.d", readOnly: true}
+        - name: follow
+          image: "p2pimg:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsGroup: 0
+            runAsUser: 0
+            seccompProfile:
+              type: RuntimeDefault
+          resources:
+            requests: {cpu: 10m, memory: 64Mi}
+            limits: {memory: 256Mi}
+          args:
+            - runtime
+            - follow
+            - /etc/p2pimg/plan/node.json
+            - "--containerd-root=/var/lib/containerd"
+          env:
+            - name: P2PIMG_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: P2PIMG_ADVERTISE
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          volumeMounts:
+            - {name: plan, mountPath: /etc/p2pimg/plan, readOnly: true}
+            - {name: prepared, mountPath: /run/p2pimg}
+            - {name: api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            - {name: containerd-metadata, mountPath: "/var/lib/containerd/io.containerd.metadata.v1.bolt", readOnly: true}
+            - {name: hosts, mountPath: "/etc/containerd/certs.d"}
       volumes:
+        - {name: settings, configMap: {name: p2pimg-settings}}
+        - {name: warm-pools, configMap: {name: "p2pimg-warm", optional: true}}
+        - {name: containerd-metadata, hostPath: {path: "/var/lib/containerd/io.containerd.metadata.v1.bolt", type: DirectoryOrCreate}}
         - {name: data, hostPath: {path: "/var/lib/p2pimg", type: DirectoryOrCreate}}
         - {name: tmp, emptyDir: {}}
-        - {name: prepared, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+        - {name: prepared, emptyDir: {medium: Memory, sizeLimit: 4Mi}}
         - {name: plan, configMap: {name: p2pimg}}
         - {name: key, secret: {secretName: "p2pimg-key", defaultMode: 256}}
         - {name: node-resolv-conf, hostPath: {path: /etc/resolv.conf}}

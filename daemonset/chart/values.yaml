@@ -7,7 +7,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Any option of `p2pimg serve`, by its name. For example:
+# Any option of `p2pimg serve`, by its name. Those in docs/live-settings.md change without a restart.
+# For example:
 #   cache-size: 500GiB
 #   origin-connections: 8
 #   upstream: [registry.internal=http://10.0.0.5:5000]
@@ -28,7 +29,7 @@ containerd:
   root: /var/lib/containerd
   # Read by `p2pimg doctor`. Empty to turn that off.
   config: /etc/containerd/config.toml
-  # Mounting the socket allows `preheat --unpack`, and gives the pod full control of its node.
+  # Mounting the socket allows `preheat --unpack` and `unpack` in warm pools, and gives the pod full control of its node.
   mountSocket: false
   socket: /run/containerd/containerd.sock
 
@@ -51,6 +52,7 @@ registries: []
 strict: false
 
 # The off switch. Each node's runtime gets back the configuration that it had, for what is named here.
+# It takes effect in about a minute, and restarts nothing.
 bypass:
   all: false
   # Each item is a set of node labels, such as {pool: system}.
@@ -64,6 +66,23 @@ keepWarm:
   images: []
   # Also have containerd unpack them. This mounts its socket.
   unpack: false
+
+# What to keep warm, in a ConfigMap of its own that pipelines may edit. See docs/warm-pools.md.
+warmPools:
+  # By default the chart makes an empty one, RELEASE-warm, whose contents upgrades leave alone.
+  existingConfigMap: ""
+  # Who may edit that ConfigMap, as a RoleBinding's subjects. For example:
+  #   - {kind: ServiceAccount, name: runner, namespace: ci}
+  editors: []
+  # The Secrets, of type kubernetes.io/dockerconfigjson in this namespace, that entries may name.
+  pullSecrets: []
+  # A Service, RELEASE-wait, for `p2pimg wait` in pods. It leads to the metrics port, and opens that.
+  waitService: false
+
+# A pull API for builds in pods, which serves each pod with its own login only. It listens on each node's
+# address, behind the node-local Service RELEASE-pods.
+podListener:
+  enabled: false
 
 # A Secret of type kubernetes.io/dockerconfigjson whose logins the daemons use, as keepWarm needs for
 # private images. Every pod can then pull what they allow, with no pull secret of its own.
@@ -97,7 +116,7 @@ peerService:
   annotations: {}
 
 # All on the node's network. The swarm uses the port after `peer`.
-ports: {mirror: 5050, peer: 5051, metrics: 5053, public: 5054}
+ports: {mirror: 5050, peer: 5051, metrics: 5053, public: 5054, pods: 5055}
 
 # How long a pod that is being replaced may finish the responses that it has begun.
 drainSeconds: 20
@@ -124,7 +143,7 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 
-# Read each node's labels once as its pod starts: for zones, bypass.nodePools, keepWarm and preheat.
+# Follow each node's labels: for zones, bypass.nodePools, warm pools and preheat.
 readNodeLabels: true
 clusterDomain: cluster.local
 # Where the API server is, if new nodes can't reach its Service address before their CNI runs.

@@ -16,7 +16,7 @@ from p2pimg.runtime.crio import registries_conf
 from p2pimg.runtime.docker import daemon_json
 from p2pimg.runtime.edits import Outcome
 from p2pimg.runtime.installing import install_containerd
-from p2pimg.runtime.kubernetes import node_setup, rollout
+from p2pimg.runtime.kubernetes import node_follower, node_setup, rollout
 from p2pimg.runtime.node_files import NodeFiles
 from p2pimg.runtime.routing import DEFAULT_MIRROR, Routing, parse_mirror
 from p2pimg.runtime.survey import RuntimePaths, survey, with_gaps
@@ -151,6 +151,17 @@ def prepare(
     logging.basicConfig(format="p2pimg runtime: %(message)s")
     for outcome in node_setup.prepare(node_setup.Plan.load(plan), node_name, address):
         print(outcome)  # a file left alone must not keep the daemon from starting
+
+
+@app.command(hidden=True)
+def follow(
+    plan: Path,
+    node_name: Annotated[str, Option(envvar="P2PIMG_NODE_NAME")],
+    containerd_root: Path | None = None,
+) -> None:
+    """The Helm chart's second container."""
+    logging.basicConfig(format="p2pimg runtime: %(message)s")
+    asyncio.run(node_follower.run_until_stopped(node_follower.NodeFollower(plan, node_name, containerd_root)))
 
 
 @app.command(hidden=True)

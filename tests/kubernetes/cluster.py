@@ -83,6 +83,22 @@ class Cluster:
         (self.folder / "Corefile").write_text(f"cluster.local {{\n{zone}\n}}\n")
         self.dns = self._spawn(self.hub, "coredns", conf=self.folder / "Corefile")
 
+    def start_proxy(self, box: Box) -> Process:
+        """kube-proxy on one node, so that its pods reach Services."""
+        untouched = dict.fromkeys(
+            ("conntrack_tcp_timeout_established", "conntrack_tcp_timeout_close_wait"), "0s"
+        )
+        return self._spawn(
+            box,
+            "kube-proxy",
+            kubeconfig=self._kubeconfig,
+            proxy_mode="iptables",
+            iptables_localhost_nodeports="false",
+            conntrack_max_per_core=0,
+            oom_score_adj=0,
+            **untouched,
+        )
+
     def _client(self, *argv: Word, **options: Any) -> str:
         env = {"KUBECONFIG": str(self._kubeconfig), "HOME": str(self.folder / "home")}
         return self.network.hub.run(*argv, env=env, timeout=240, **options).stdout
@@ -144,7 +160,9 @@ class Cluster:
 
     def _start_kubelet(self, box: Box, number: int) -> None:
         box.run("ip", "route", "add", SERVICES, "via", self.hub.address)
-        bridge = {"type": "bridge", "ipam": {"type": "host-local", "subnet": f"10.78.{number}.0/24"}}
+        box.host.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")  # read-only inside the box
+        addresses = {"type": "host-local", "subnet": f"10.78.{number}.0/24"}
+        bridge = {"type": "bridge", "isDefaultGateway": True, "ipam": addresses}
         cni = {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]}
         box.write("/etc/cni/net.d/pods.conflist", json.dumps(cni))
         config = {
@@ -156,6 +174,7 @@ class Cluster:
             # For `kubectl exec` and `logs`. Only this network can reach it.
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
+            "syncFrequency": "4s",  # how soon a changed ConfigMap reaches a pod; by default a minute
             # The rest keeps kubelet from managing a machine that is not its own.
             "cgroupsPerQOS": False,
             "enforceNodeAllocatable": [],

@@ -55,6 +55,7 @@ class Site:
         # `other.test` has no folder and no address, so only `_default` and the mirror lead to it.
         upstreams = self.registry.upstreams | self.private.upstreams | {"other.test": self.registry.url}
         options = {"upstream": [f"{name}={url}" for name, url in upstreams.items()], "min-free": 0}
+        options |= values.get("options", {})
         values |= {"image": {"repository": "registry.test/p2pimg"}, "options": options}
         (self.folder / "values.json").write_text(json.dumps(values))
         release = ["p2pimg", CHECKOUT / "daemonset/chart", "--namespace", NAMESPACE, "--create-namespace"]
@@ -65,6 +66,14 @@ class Site:
     def daemons(self):
         pods = self.cluster.pods(NAMESPACE, "app.kubernetes.io/component=node")
         return {pod["spec"].get("nodeName"): pod for pod in pods}
+
+    def daemon_runs(self):
+        """Changes when a pod is replaced, or one of its containers restarts."""
+        return {
+            (pod["metadata"]["uid"], container["name"], container["restartCount"])
+            for pod in self.daemons().values()
+            for container in pod["status"]["containerStatuses"]
+        }
 
     def execute(self, node: str, *command: str) -> str:
         name = self.daemons()[node]["metadata"]["name"]

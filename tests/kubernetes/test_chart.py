@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -33,6 +34,8 @@ EVERYTHING = {
     },
     "publicListener": {"enabled": True},
     "startupTaint": {"key": "wait"},
+    "podListener": {"enabled": True},
+    "warmPools": {"editors": [{"kind": "User", "name": "ci"}], "pullSecrets": ["a.b"], "waitService": True},
 }
 
 
@@ -52,12 +55,15 @@ def pod(workload):
     return workload["spec"]["template"]["spec"]
 
 
-def settings(workload):
-    (daemon,) = pod(workload)["containers"]
+def settings(objects, component="node"):
+    workload = objects["DaemonSet", ""] if component == "node" else objects["Deployment", "-coordinator"]
+    daemon = pod(workload)["containers"][0]
     environ = {variable["name"]: variable.get("value", "fd00::1") for variable in daemon["env"]}
     del environ["P2PIMG_CONFIG"]
     assert {name.removeprefix("P2PIMG_").lower() for name in environ} <= set(config.OPTIONS)
-    return config.load(environ=environ)
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(objects["ConfigMap", "-settings"]["data"][f"{component}.toml"], file=file, flush=True)
+        return config.load({"config": [file.name]}, environ)
 
 
 def test_the_plain_manifests_agree_with_the_chart():
@@ -67,7 +73,7 @@ def test_the_plain_manifests_agree_with_the_chart():
     hint = "run: daemonset/render > daemonset/p2pimg.yaml"
     assert list(yaml.safe_load_all(committed)) == list(yaml.safe_load_all(rendered)), hint
     images = re.findall(r"image: (\S+)", LOOPBACK.run("kubectl", "kustomize", FOLDER).stdout)
-    assert images == [f"registry.example.com/p2pimg:{__version__}"] * 2
+    assert images == [f"registry.example.com/p2pimg:{__version__}"] * 3
 
 
 def test_rendering_is_repeatable_and_holds_no_key():
@@ -82,7 +88,7 @@ def test_rendering_is_repeatable_and_holds_no_key():
 )
 def test_the_program_accepts_what_the_chart_gives_it(values):
     objects = render(values)
-    assert str(settings(objects["DaemonSet", ""]).listen) == "127.0.0.1:5050"
+    assert str(settings(objects).listen) == "127.0.0.1:5050"
     for text in objects["ConfigMap", ""]["data"].values():
         plan = msgspec.json.decode(text, type=Plan)
         assert {name.replace("-", "_") for name in plan.listeners} <= set(config.OPTIONS)
@@ -97,7 +103,7 @@ def test_the_program_accepts_what_the_chart_gives_it(values):
 
 def test_values_reach_the_daemon():
     objects = render(EVERYTHING)
-    node, coordinator = settings(objects["DaemonSet", ""]), settings(objects["Deployment", "-coordinator"])
+    node, coordinator = settings(objects), settings(objects, "coordinator")
     assert [(str(image), labels) for image, labels in node.keep_warm] == [
         ("docker.io/library/a:1", {"x": "1", "y": "2"}),
         ("docker.io/library/b:latest", {}),
@@ -111,14 +117,30 @@ def test_values_reach_the_daemon():
     assert ("Secret", "-key") not in objects
 
 
+def test_only_settings_that_need_a_restart_replace_the_pods():
+    listed = re.search(
+        r'"p2pimg.liveOptions" -}}(.*?){{', (FOLDER / "chart/templates/_pod.tpl").read_text(), re.S
+    )
+    assert {name.replace("-", "_") for name in listed[1].split()} == config.LIVE
+    live = {"options": {"tag-ttl": "1m"}, "bypass": {"all": True}, "keepWarm": {"images": [{"image": "a"}]}}
+    before = render({})["DaemonSet", ""]
+    assert render(live)["DaemonSet", ""] == before
+    assert render({"options": {"swarm-tls": True}})["DaemonSet", ""] != before
+
+
+def test_values_that_were_saved_before_warm_pools_still_render():
+    """`helm upgrade --reuse-values` leaves out the values that a release did not have."""
+    assert render({"warmPools": None, "podListener": None}) == render({})
+
+
 def test_by_default_the_daemon_has_no_token_no_socket_and_writes_only_its_cache():
     objects = render({})
     spec = pod(objects["DaemonSet", ""])
     mounts = {mount["name"]: mount.get("readOnly") for mount in spec["containers"][0]["volumeMounts"]}
     assert [name for name, read_only in mounts.items() if not read_only] == ["data", "tmp"]
-    assert not {"api", "containerd-socket"} & set(mounts)
+    assert not {"api", "containerd-socket", "containerd-metadata"} & set(mounts)
     assert spec["automountServiceAccountToken"] is False
-    assert objects["ClusterRole", "-tools"]["rules"][0]["verbs"] == ["get"]
+    assert objects["ClusterRole", "-tools"]["rules"][0]["verbs"] == ["get", "watch"]
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,16 @@
 """The chart's whole life on three kubelets, with containerd 1.6, 1.7 and 2.
 
-The tests are steps: they share one cluster and run in order, and after one fails the rest are skipped.
+The tests are steps on the one cluster of conftest.py.
 """
 
 from __future__ import annotations
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
-from tests.kubernetes import image
-from tests.kubernetes.site import LOGIN, NAMESPACE, NODES, Site
+from tests.kubernetes.site import LOGIN, NAMESPACE, NODES
 from tests.lab.client import Client
 from tests.lab.containerd import HOSTS_DIR, VERSIONS
 from tests.lab.host import LOOPBACK
@@ -29,26 +27,6 @@ SLOW = (48 * MIB,)
 
 def render(*options) -> str:
     return LOOPBACK.run(CHECKOUT / "daemonset/render", *options).stdout
-
-
-@pytest.fixture(scope="module")
-def running_site(tmp_path_factory):
-    image.ingredients()
-    with ExitStack() as stack:
-        site = Site(stack, tmp_path_factory.mktemp("kubernetes"))
-        site.broken = False
-        yield site
-
-
-@pytest.fixture
-def site(running_site, request):
-    if running_site.broken:
-        pytest.skip("an earlier step failed")
-    failures = request.session.testsfailed
-    yield running_site
-    if request.session.testsfailed > failures:
-        running_site.broken = True
-        print(running_site.describe())
 
 
 def test_install_and_find_peers_by_the_services_name(site):
@@ -218,5 +196,8 @@ def test_plain_manifests_keep_the_key_and_need_no_hook(site):
     apply()
     key = site.key()
     assert all(site.hosts_folders()[node] != site.hosts_before[node] for node in NODES)
+    pods = site.daemon_runs()
     apply("--set=bypass.all=true")
-    assert (site.hosts_folders(), site.key()) == (site.hosts_before, key)
+    wait_for(lambda: site.hosts_folders() == site.hosts_before, "the runtimes to be restored", 90, 0.5)
+    assert (site.daemon_runs(), site.key()) == (pods, key)
+    site.cluster.kubectl("delete", "--filename=-", "--cascade=foreground", input=render())

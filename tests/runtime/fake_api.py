@@ -1,5 +1,7 @@
 """A Kubernetes API that can lose races and fail on demand. tests/kubernetes uses the real one."""
 
+import asyncio
+import json
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -32,10 +34,23 @@ class FakeApi:
             old | fields | {"metadata": old["metadata"] | fields.get("metadata", {}) | version}
         )
 
+    async def _watch(self, request: web.Request) -> web.StreamResponse:
+        """Ends after the first event, so that clients must watch again."""
+        path, response = (
+            f"{request.path}/{request.query['fieldSelector'].partition('=')[2]}",
+            web.StreamResponse(),
+        )
+        await response.prepare(request)
+        await response.write(json.dumps({"type": "ADDED", "object": self.objects[path]}).encode() + b"\n")
+        await asyncio.sleep(0.05)
+        return response
+
     async def _handle(self, request: web.Request) -> web.Response:
         self.requests.append(f"{request.method} {request.path}")
         if request.headers.get("Authorization") != "Bearer the-token":
             return web.json_response({}, status=401)
+        if "watch" in request.query:
+            return await self._watch(request)
         if self.failures or request.path not in self.objects:
             return web.json_response({"message": "no"}, status=self.failures.pop() if self.failures else 404)
         if request.method == "PATCH":

@@ -35,6 +35,10 @@ labels:
 {{ .Values.clusterKey.existingSecret | default (printf "%s-key" (include "p2pimg.name" .)) }}
 {{- end }}
 
+{{- define "p2pimg.warmPools" -}}
+{{ (.Values.warmPools).existingConfigMap | default (printf "%s-warm" (include "p2pimg.name" .)) }}
+{{- end }}
+
 {{- define "p2pimg.peerName" -}}
 {{ include "p2pimg.name" . }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
 {{- end }}
@@ -44,5 +48,5 @@ labels:
 {{- end }}
 
 {{- define "p2pimg.exposesMetrics" -}}
-{{ if or .Values.monitoring.exposeMetrics .Values.monitoring.podMonitor }}true{{ end }}
+{{ if or .Values.monitoring.exposeMetrics .Values.monitoring.podMonitor (.Values.warmPools).waitService }}true{{ end }}
 {{- end }}

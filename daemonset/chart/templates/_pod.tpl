@@ -60,6 +60,7 @@ containers: {{ quote . }}
 {{- $listeners := dict }}
 {{- if include "p2pimg.exposesMetrics" $ }}{{ $_ := set $listeners "metrics-listen" $ports.metrics }}{{ end }}
 {{- if and $isNode $.Values.publicListener.enabled }}{{ $_ := set $listeners "public-listen" $ports.public }}{{ end }}
+{{- if and $isNode ($.Values.podListener).enabled }}{{ $_ := set $listeners "pod-listen" ($ports.pods | default 5055) }}{{ end }}
 {{- $plan := dict "namespace" $.Release.Namespace "service" (include "p2pimg.name" $)
   "peerName" (include "p2pimg.peerName" $) "peerPort" (include "p2pimg.peerPort" $ | int)
   "secret" (empty $.Values.clusterKey.existingSecret | ternary (include "p2pimg.secret" $) "")
@@ -73,7 +74,37 @@ containers: {{ quote . }}
 {{- toPrettyJson $plan }}
 {{- end }}
 
-{{/* The daemon's options, by name. `kubectl exec` gives the other commands the same. */}}
+{{/* The options that a running daemon takes from its config file: LIVE in p2pimg/config.py. */}}
+{{- define "p2pimg.liveOptions" -}}
+label keep-warm keep-warm-unpack bypass bypass-registry min-copies log-level prefetch
+upload-limit download-limit cache-size min-free max-wait
+origin-connections origin-node-connections origin-rate origin-bandwidth
+tag-ttl auth-ttl auth-grace
+upstream allow-registry allow-local-upstreams open-repository
+{{- end }}
+
+{{/*
+The chart's and the user's options, in two sets: `live` ones go into a ConfigMap, and `fixed` ones into the
+pod's environment, so that only those replace the pods. Takes (list $ COMPONENT).
+*/}}
+{{- define "p2pimg.splitOptions" -}}
+{{- $liveNames := regexSplit "\\s+" (include "p2pimg.liveOptions" .) -1 }}
+{{- $split := dict "live" dict "fixed" dict }}
+{{- range $name, $value := mergeOverwrite (include "p2pimg.options" . | fromYaml) (first .).Values.options }}
+{{- $_ := set (ternary $split.live $split.fixed (has $name $liveNames)) $name (include "p2pimg.text" $value) }}
+{{- end }}
+{{- toJson $split }}
+{{- end }}
+
+{{/* The file for --config. A JSON string is a TOML string too. Takes (list $ COMPONENT). */}}
+{{- define "p2pimg.liveConfig" -}}
+# Running daemons follow this file. Helm writes it from the chart's values.
+{{- range $name, $text := (include "p2pimg.splitOptions" . | fromJson).live }}
+{{ $name }} = {{ toJson $text }}
+{{- end }}
+{{- end }}
+
+{{/* The daemon's options, by name. `kubectl exec` gives the other commands the fixed ones. */}}
 {{- define "p2pimg.options" -}}
 {{- $ := first . }}
 {{- $v := $.Values }}
@@ -98,6 +129,7 @@ certs-dir: {{ quote . }}
 {{- end }}
 {{- with $v.containerd.root }}
 containerd-root: {{ quote . }}
+containerd-images: /run/p2pimg/images.json
 {{- end }}
 {{- with $v.containerd.config }}
 containerd-config: {{ quote . }}
@@ -122,6 +154,10 @@ keep-warm:
 {{- end }}
 keep-warm-unpack: {{ $v.keepWarm.unpack }}
 {{- end }}
+warm-pools: /etc/p2pimg/warm-pools
+{{- if ($v.warmPools).pullSecrets }}
+pull-secrets-dir: /etc/p2pimg/warm-pull-secrets
+{{- end }}
 {{- if $v.dockerConfigSecret }}
 docker-config: /etc/p2pimg/pull-secret/.dockerconfigjson
 {{- end }}
@@ -145,6 +181,38 @@ containerd-socket: {path: {{ dir $containerd.socket | quote }}, type: Directory}
 {{- end }}
 {{- end }}
 
+{{- define "p2pimg.metadataFolder" -}}
+{{ printf "%s/io.containerd.metadata.v1.bolt" . | clean }}
+{{- end }}
+
+{{/* Follows the node's labels and `bypass`. It listens on no port, and has the rights that the daemon lacks. */}}
+{{- define "p2pimg.follower" -}}
+- name: follow
+  {{- include "p2pimg.containerBasics" . | nindent 2 }}
+  {{- include "p2pimg.stepResources" . | nindent 2 }}
+  args:
+    - runtime
+    - follow
+    - /etc/p2pimg/plan/node.json
+    {{- with .Values.containerd.root }}
+    - {{ printf "--containerd-root=%s" . | quote }}
+    {{- end }}
+  env:
+    {{- include "p2pimg.nodeEnv" . | nindent 4 }}
+  volumeMounts:
+    - {name: plan, mountPath: /etc/p2pimg/plan, readOnly: true}
+    - {name: prepared, mountPath: /run/p2pimg}
+    {{- if .Values.readNodeLabels }}
+    - {name: api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+    {{- end }}
+    {{- with .Values.containerd.root }}
+    - {name: containerd-metadata, mountPath: {{ include "p2pimg.metadataFolder" . | quote }}, readOnly: true}
+    {{- end }}
+    {{- range $name, $path := include "p2pimg.runtimeFolders" . | fromYaml }}
+    - {name: {{ $name }}, mountPath: {{ quote $path }}}
+    {{- end }}
+{{- end }}
+
 {{/* The pod of a node or of a coordinator, without its placement. Takes (list $ COMPONENT). */}}
 {{- define "p2pimg.pod" -}}
 {{- $ := first . }}
@@ -161,7 +229,7 @@ metadata:
     {{- with $v.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
   annotations:
     kubectl.kubernetes.io/default-container: p2pimg
-    checksum/plan: {{ include "p2pimg.plan" . | sha256sum }}
+    checksum/plan: {{ omit (include "p2pimg.plan" . | fromJson) "bypass" | toJson | sha256sum }}
     {{- with $v.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   {{- include "p2pimg.podBasics" $ | nindent 2 }}
@@ -194,12 +262,12 @@ spec:
     - name: p2pimg
       {{- include "p2pimg.containerBasics" $ | nindent 6 }}
       resources: {{- toYaml (ternary $v.resources $v.coordinators.resources $isNode) | nindent 8 }}
-      args: [serve]
+      args: [serve, --base-config=/run/p2pimg/config.toml, --config=/etc/p2pimg/settings/{{ last . }}.toml]
       env:
         {{- include "p2pimg.nodeEnv" $ | nindent 8 }}
-        {{- range $name, $value := mergeOverwrite (include "p2pimg.options" . | fromYaml) $v.options }}
+        {{- range $name, $value := (include "p2pimg.splitOptions" . | fromJson).fixed }}
         - name: P2PIMG_{{ $name | upper | replace "-" "_" }}
-          value: {{ include "p2pimg.text" $value | replace "$" "$$" | quote }}
+          value: {{ $value | replace "$" "$$" | quote }}
         {{- end }}
         {{- with $v.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
@@ -210,6 +278,9 @@ spec:
         {{- end }}
         {{- if and $isNode $v.publicListener.enabled }}
         - {name: public, containerPort: {{ $ports.public }}}
+        {{- end }}
+        {{- if and $isNode ($v.podListener).enabled }}
+        - {name: pods, containerPort: {{ $ports.pods | default 5055 }}}
         {{- end }}
       startupProbe:
         httpGet: {host: 127.0.0.1, port: {{ $ports.mirror }}, path: /readyz}
@@ -232,6 +303,13 @@ spec:
         - {name: tmp, mountPath: /tmp}
         - {name: prepared, mountPath: /run/p2pimg, readOnly: true}
         - {name: prepared, mountPath: /etc/resolv.conf, subPath: resolv.conf, readOnly: true}
+        - {name: settings, mountPath: /etc/p2pimg/settings, readOnly: true}
+        {{- if $isNode }}
+        - {name: warm-pools, mountPath: /etc/p2pimg/warm-pools, readOnly: true}
+        {{- if ($v.warmPools).pullSecrets }}
+        - {name: warm-pull-secrets, mountPath: /etc/p2pimg/warm-pull-secrets, readOnly: true}
+        {{- end }}
+        {{- end }}
         {{- if $v.clusterKey.existingSecret }}
         - {name: key, mountPath: /etc/p2pimg/secret, readOnly: true}
         {{- end }}
@@ -254,17 +332,34 @@ spec:
     {{- if $unpacks }}
     {{- include "p2pimg.unpacker" $ | nindent 4 }}
     {{- end }}
+    {{- if $isNode }}
+    {{- include "p2pimg.follower" $ | nindent 4 }}
+    {{- end }}
   volumes:
     {{- if $unpacks }}
     {{- include "p2pimg.unpackerVolumes" $ | nindent 4 }}
     {{- end }}
+    - {name: settings, configMap: {name: {{ include "p2pimg.name" $ }}-settings}}
     {{- if $isNode }}
+    - {name: warm-pools, configMap: {name: {{ include "p2pimg.warmPools" $ | quote }}, optional: true}}
+    {{- with ($v.warmPools).pullSecrets }}
+    - name: warm-pull-secrets
+      projected:
+        defaultMode: 256
+        sources:
+          {{- range . }}
+          - secret: {name: {{ quote . }}, optional: true, items: [{key: .dockerconfigjson, path: {{ quote . }}}]}
+          {{- end }}
+    {{- end }}
+    {{- with $v.containerd.root }}
+    - {name: containerd-metadata, hostPath: {path: {{ include "p2pimg.metadataFolder" . | quote }}, type: DirectoryOrCreate}}
+    {{- end }}
     - {name: data, hostPath: {path: {{ quote $v.dataDir }}, type: DirectoryOrCreate}}
     {{- else }}
     - {name: data, emptyDir: {}}
     {{- end }}
     - {name: tmp, emptyDir: {}}
-    - {name: prepared, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+    - {name: prepared, emptyDir: {medium: Memory, sizeLimit: 4Mi}}
     - {name: plan, configMap: {name: {{ include "p2pimg.name" $ }}}}
     - {name: key, secret: {secretName: {{ include "p2pimg.secret" $ | quote }}, defaultMode: 256}}
     - {name: node-resolv-conf, hostPath: {path: /etc/resolv.conf}}

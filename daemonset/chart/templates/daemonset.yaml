@@ -34,6 +34,16 @@ data:
   {{- if .Values.coordinators.replicas }}
   coordinator.json: | {{- include "p2pimg.plan" (list . "coordinator") | nindent 4 }}
   {{- end }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "p2pimg.metadata" (list . "-settings" "node") | nindent 2 }}
+data:
+  node.toml: | {{- include "p2pimg.liveConfig" (list . "node") | nindent 4 }}
+  {{- if .Values.coordinators.replicas }}
+  coordinator.toml: | {{- include "p2pimg.liveConfig" (list . "coordinator") | nindent 4 }}
+  {{- end }}
 {{- if not .Values.clusterKey.existingSecret }}
 ---
 # The first pod fills this in. No manifest holds the key, so applying one again can't change it.

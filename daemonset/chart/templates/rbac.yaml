@@ -31,7 +31,7 @@ metadata:
   labels:
     {{- include "p2pimg.selector" (list . "node") | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if .Values.startupTaint.key }}, patch{{ end }}]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if .Values.readNodeLabels }}, watch{{ end }}{{ if .Values.startupTaint.key }}, patch{{ end }}]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -27,3 +27,17 @@ spec:
   ports:
     - {name: public, port: {{ .Values.ports.public }}, targetPort: public}
 {{- end }}
+{{- if (.Values.podListener).enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "p2pimg.metadata" (list . "-pods" "node") | nindent 2 }}
+spec:
+  # A pod reaches only its own node's daemon, so its login never crosses the network.
+  internalTrafficPolicy: Local
+  selector:
+    {{- include "p2pimg.selector" (list . "node") | nindent 4 }}
+  ports:
+    - {name: pods, port: {{ .Values.ports.pods | default 5055 }}, targetPort: pods}
+{{- end }}

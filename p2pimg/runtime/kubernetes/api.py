@@ -1,5 +1,8 @@
-"""Single requests to the Kubernetes API from inside a pod. Nothing here watches: that load grows with
-the square of the cluster's size."""
+"""Requests to the Kubernetes API from inside a pod.
+
+A watch is always of one object. If every node watched a whole list, the load would grow with the square of
+the cluster's size.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import aiohttp
+from aiohttp.http_exceptions import HttpProcessingError
 
 from p2pimg.oci.errors import Unavailable, quote
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REQUEST_SECONDS = 5.0
+_WATCH_SECONDS = 300, 600
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 _T = TypeVar("_T")
 
@@ -38,6 +44,29 @@ class KubernetesApi:
         """Merges `changes` into the object, or raises TryAgain if it is no longer the one `seen`."""
         version = {"resourceVersion": seen["metadata"]["resourceVersion"]}
         return await self._request("PATCH", path, json.dumps({"metadata": version, **changes}))
+
+    async def watch(self, path: str, name: str) -> AsyncIterator[dict[str, Any]]:
+        """The metadata of one object of the list at `path`: now, and after each change for some minutes."""
+        seconds = random.randint(*_WATCH_SECONDS)
+        # Version 0 is served from the API server's cache.
+        query = {"watch": "1", "fieldSelector": f"metadata.name={name}", "resourceVersion": "0"}
+        what = f"watching {path}/{name} on the Kubernetes API at {self._url}"
+        try:
+            async with self._session.get(
+                self._url + path,
+                params=query | {"timeoutSeconds": str(seconds)},
+                headers={"Authorization": f"Bearer {self._token}", "Accept": _METADATA_ONLY},
+                timeout=aiohttp.ClientTimeout(total=seconds + 30, connect=REQUEST_SECONDS),
+                read_bufsize=1 << 20,  # each event is one line
+                allow_redirects=False,
+            ) as response:
+                if response.status != 200:
+                    raise TryAgain(f"{what}: status {response.status}")
+                async for line in response.content:
+                    if (event := json.loads(line)).get("type") in ("ADDED", "MODIFIED"):
+                        yield event["object"]
+        except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
+            raise TryAgain(f"{what}: {str(error) or 'no answer'}") from None
 
     async def _request(self, method: str, path: str, body: str | None) -> dict[str, Any]:
         headers = {"Authorization": f"Bearer {self._token}", "Accept": "application/json"}

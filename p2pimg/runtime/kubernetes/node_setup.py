@@ -43,6 +43,10 @@ class Bypass(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     node_pools: list[dict[str, str]] = []
     registries: list[str] = []
 
+    def covers(self, labels: dict[str, str]) -> bool:
+        """Whether all pulls of a node with these labels bypass the mirror."""
+        return self.all or any(pool.items() <= labels.items() for pool in self.node_pools)
+
 
 class Plan(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
     """The chart's ConfigMap."""
@@ -85,15 +89,21 @@ def prepare(plan: Plan, node_name: str, address: str) -> list[Outcome]:
         edits.write(output / "key", key.encode(), mode=0o400)
     labels, seeds = asyncio.run(_look_around(plan, node_name))
     settings = {
-        "label": [f"{name}={value}" for name, value in sorted((labels or {}).items())],
-        "zone": (labels or {}).get(ZONE_LABEL),
+        **label_settings(labels),
         "seed-peers": seeds,
         **{option: host_port(address, port) for option, port in plan.listeners.items()},
     }
     edits.write(output / "config.toml", tomlkit.dumps({k: v for k, v in settings.items() if v}).encode())
     resolvers = merge_resolvers(_text(plan.pod_resolv_conf), _text(plan.node_resolv_conf))
     edits.write(output / "resolv.conf", resolvers.encode())
-    return _configure_runtime(plan, labels)
+    return configure_runtime(plan, labels)
+
+
+def label_settings(labels: dict[str, str] | None) -> dict[str, object]:
+    return {
+        "label": [f"{name}={value}" for name, value in sorted((labels or {}).items())],
+        "zone": (labels or {}).get(ZONE_LABEL),
+    }
 
 
 def merge_resolvers(pod: str, node: str) -> str:
@@ -168,12 +178,12 @@ async def _seed_peers(plan: Plan) -> list[str]:
     return [host_port(address, plan.peer_port) for address in sorted(addresses)[:MAX_SEED_PEERS]]
 
 
-def _configure_runtime(plan: Plan, labels: dict[str, str] | None) -> list[Outcome]:
+def configure_runtime(plan: Plan, labels: dict[str, str] | None) -> list[Outcome]:
     bypass = plan.bypass
     if labels is None and bypass.node_pools and not bypass.all:
         log.warning("leaving the runtime's configuration as it is: this node's pool is unknown")
         return []
-    off = bypass.all or any(pool.items() <= (labels or {}).items() for pool in bypass.node_pools)
+    off = bypass.covers(labels or {})
     routing = Routing.parse(plan.mirror, plan.registries, bypass.registries, plan.strict, plan.own_image)
     outcomes = []
     paths, files = _runtime_paths(plan), NodeFiles(Path(plan.output) / "node")
