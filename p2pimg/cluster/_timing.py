@@ -41,6 +41,10 @@ class Probation:
         self.until = 0.0
         self._length = 0.0
 
+    @property
+    def is_first(self) -> bool:
+        return self._length == _FIRST_PROBATION
+
     def begin(self, now: float) -> None:
         """Each relapse makes it four times longer. A long steady spell wipes the record."""
         relapse = now < self.until + _LONGEST_PROBATION

@@ -56,6 +56,10 @@ class Coordinators(Members):
                 break
         return list(found.values())
 
+    def _other_owners(self, top: list[str]) -> list[str]:
+        """Members that this node does not use again yet, while others may. They are told and surveyed too."""
+        return [node for node in self.network.just_back() if node in self._member_set and node not in top]
+
     def _stretched(self, timeout: float, member: str) -> float:
         return timeout + allowance(self.network.round_trip(member), self.network.lag())
 
@@ -80,7 +84,8 @@ class Coordinators(Members):
         raise Unavailable("no coordinator answers")
 
     def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False, can_wait: bool = False) -> None:
-        for member in self.top(route)[skip_owner:]:
+        top = self.top(route)
+        for member in (*top[skip_owner:], *self._other_owners(top)):
             self.network.tell(member, call, can_wait=can_wait)
 
     async def survey(
@@ -88,13 +93,17 @@ class Coordinators(Members):
     ) -> list[tuple[str, R]]:
         """What the next ranks say. Those that are slow to answer are left out."""
 
-        async def ask(member: str) -> list[tuple[str, R]]:
+        async def ask(member: str, patience: float) -> list[tuple[str, R]]:
             try:
-                return [(member, await self.network.ask(member, call, self._stretched(timeout, member)))]
+                return [(member, await self.network.ask(member, call, patience))]
             except Error:
                 return []
 
-        answers = await asyncio.gather(*map(ask, self.top(route, SURVEYED)[skip:]))
+        top = self.top(route, SURVEYED)
+        answers = await asyncio.gather(
+            *(ask(member, self._stretched(timeout, member)) for member in top[skip:]),
+            *(ask(member, min(timeout, 1)) for member in self._other_owners(top)),
+        )
         return [answer for some in answers for answer in some]
 
     @property

@@ -81,6 +81,10 @@ class Network(Endpoint):
         """It is not down, and has not lately come back from silence."""
         return address not in self.down and address not in self._unsteady
 
+    def just_back(self) -> list[str]:
+        """Peers on their first probation. They may be sound, as the other side of a healed partition is."""
+        return [node for node in self._unsteady if self._probation[node].is_first and node not in self.down]
+
     def watch(self, address: str) -> None:
         """Says that this node is waiting on the peer. Call it twice a second for as long as that lasts."""
         if address in self.own:

@@ -80,3 +80,12 @@ async def test_nodes_with_different_lists_agree_on_stand_ins_and_only_the_last_g
     for node in others[1:]:
         await node.kill()
     await until(lambda: coordination(others[0].coordinators) == "itself")
+
+
+async def test_a_coordinator_that_has_just_come_back_owns_nothing_yet_but_is_surveyed(nodes):
+    coordinator, reader, _, other = nodes
+    assert (await reader.network.ask(coordinator.address, Join(BLOB))).lease
+    other.network._on_life(coordinator.address, silent_ticks=1000)
+    assert coordinator.address not in other.coordinators.top(BLOB)
+    sightings = dict(await other.coordinators.survey(BLOB, Locate(BLOB)))
+    assert sightings[coordinator.address].reader == reader.address
