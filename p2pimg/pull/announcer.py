@@ -44,7 +44,7 @@ class Announcer:
         await self._coordinators.settled.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._beat())
-            tasks.create_task(keep_pruned(self._knowledge, self._parts.cache))  # fewer facts to announce
+            tasks.create_task(keep_pruned(self._knowledge, self._parts.cache, self._parts.policy))
             refresh, view = 0.0, None
             while True:
                 changes = self._changes

@@ -2,10 +2,12 @@
 
 A pull leaves about seven facts behind. Those about what the cache holds are needed during a registry's
 outage, and imports and purges must last. The others only spare a question to a coordinator. So once there are
-many facts, the oldest of those others go.
+many facts, the oldest of those others go. So do old refusals, lapsed grants and missing signatures, which
+would otherwise push the needed facts out of the table.
 """
 
 import asyncio
+import math
 import re
 from collections.abc import Callable, Container
 
@@ -13,6 +15,7 @@ from p2pimg.cluster.facts import Fact
 from p2pimg.oci.beat import until_beat
 from p2pimg.pull.knowledge import Knowledge
 from p2pimg.store.cache import Cache
+from p2pimg.transfer.parts import Policy
 
 __all__ = ["keep_pruned"]
 
@@ -24,26 +27,31 @@ _DIGEST = re.compile(r"sha(?:256:[0-9a-f]{64}|512:[0-9a-f]{128})")
 _REPOSITORY = re.compile(r"(?:tag|manifest|blob|grant)/(.+?)(?:[@#].*|:[^:/]*)")
 
 
-async def keep_pruned(knowledge: Knowledge, cache: Cache) -> None:
+async def keep_pruned(knowledge: Knowledge, cache: Cache, policy: Policy) -> None:
     table, left = cache.records.table("facts"), 0
     while True:
         await asyncio.sleep(until_beat(_EVERY))
         if len(table.items()) > max(_KEPT, left) + _SLACK:
-            await _prune(list(knowledge.keys()), knowledge.get, cache.blobs, table.delete)
+            longest_grant = policy.auth_ttl + policy.auth_grace
+            await _prune(list(knowledge.keys()), knowledge.get, cache.blobs, table.delete, longest_grant)
             left = len(table.items())
 
 
 async def _prune(
-    keys: list[str], get: Callable[[str], Fact | None], held: Container[str], delete: Callable[[str], None]
+    keys: list[str],
+    get: Callable[[str], Fact | None],
+    held: Container[str],
+    delete: Callable[[str], None],
+    longest_grant: float = math.inf,
 ) -> None:
     """`keys` come oldest first. A login's grant goes with the last other fact of its repository."""
     grants, in_use = [], set()
     for count, key in enumerate(keys):
         is_old = count < len(keys) - _KEPT
-        if key.startswith("grant/"):
-            grants += [key] * is_old
-        elif is_old and (fact := get(key)) and _is_spare(fact, held):
+        if is_old and (fact := get(key)) and _is_spare(fact, held, longest_grant):
             delete(key)
+        elif key.startswith("grant/"):
+            grants += [key] * is_old
         else:
             in_use.add(_repository(key))
         if count % _AT_ONCE == 0:
@@ -53,7 +61,12 @@ async def _prune(
             delete(key)
 
 
-def _is_spare(fact: Fact, held: Container[str]) -> bool:
+def _is_spare(fact: Fact, held: Container[str], longest_grant: float) -> bool:
+    if fact.key.startswith("grant/"):
+        is_anonymous = fact.key.endswith("#")  # such a grant lasts for as long as the registry is down
+        return not is_anonymous and (not fact.value or fact.age > longest_grant)
+    if fact.key.startswith("miss/"):  # a signature's tag spells the digest with a dash
+        return not any(digest in held for digest in _DIGEST.findall(fact.key.replace("sha256-", "sha256:")))
     named = _DIGEST.findall(f"{fact.key} {fact.value.decode('latin-1')}")
     return bool(fact.value and named) and not fact.lasting and not any(digest in held for digest in named)
 

@@ -26,6 +26,21 @@ async def test_a_node_forgets_only_old_facts_about_what_it_does_not_hold(monkeyp
     assert list(table.values()) == needed
 
 
+async def test_a_node_forgets_old_refusals_lapsed_grants_and_missing_signatures(monkeypatch):
+    monkeypatch.setattr(pruning, "_KEPT", 0)
+    repository = Repository("registry.test:5000", "held")
+
+    def miss(image):
+        tag = Digest.of(image).replace(":", "-") + ".sig"
+        return Fact(f"miss/{tag_key(repository, tag)}#", f"{tag} is not known".encode())
+
+    needed = [*facts_of("held"), Fact(grant_key(repository, ""), b"yes", 101), miss(b"held")]
+    spare = [Fact(grant_key(repository, "wrong"), b""), Fact(grant_key(repository, "rotated"), b"yes", 101)]
+    table = {fact.key: fact for fact in (*spare, miss(b"gone"), *needed)}
+    await pruning._prune(list(table), table.get, {Digest.of(b"held")}, table.pop, longest_grant=100)
+    assert list(table.values()) == needed
+
+
 def test_a_coordinator_keeps_imports_through_a_flood_of_other_facts():
     facts = Facts()
     facts.limit = 10
