@@ -38,25 +38,35 @@ class _Loaded:
 class Certificates:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._loaded: Recent[tuple[tuple[str, ...], Tls], _Loaded] = Recent(_Loaded, 256)
+        self._loaded: Recent[tuple[tuple[str, ...], Tls, str], _Loaded] = Recent(_Loaded, 256)
         self._build = lru_cache(maxsize=32)(_build)
         self._loading = asyncio.Lock()
 
-    async def context(self, hosts: tuple[str, ...], tls: Tls = _NOTHING_MORE) -> ssl.SSLContext:
-        """Trusts the system's CAs and those filed under any of `hosts`; offers the first client pair."""
-        loaded = self._loaded[hosts, tls]
+    async def context(
+        self, hosts: tuple[str, ...], tls: Tls = _NOTHING_MORE, only_trust: str = ""
+    ) -> ssl.SSLContext:
+        """Trusts the system's CAs and those filed under any of `hosts`; offers the first client pair.
+
+        The CAs filed under the host `only_trust` count too, but not its client pair.
+        """
+        loaded = self._loaded[hosts, tls, only_trust]
         async with self._loading:
             if loaded.context is None or time.monotonic() - loaded.at > RECHECK_SECONDS:
-                loaded.context = await asyncio.to_thread(self._load, hosts, tls)
+                loaded.context = await asyncio.to_thread(self._load, hosts, tls, only_trust)
                 loaded.at = time.monotonic()
             return loaded.context
 
-    def _load(self, hosts: tuple[str, ...], tls: Tls) -> ssl.SSLContext:
+    def _filed_under(self, hosts: tuple[str, ...], suffixes: tuple[str, ...]) -> list[Path]:
         names = [name for host in hosts if _HOST.fullmatch(host) for name in _spellings(host)]
         folders = [self._folder / name for name in dict.fromkeys(names)] if self._folder else []
+        paths = (path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir()))
+        return [path for path in paths if path.suffix in suffixes]
+
+    def _load(self, hosts: tuple[str, ...], tls: Tls, only_trust: str) -> ssl.SSLContext:
         try:
-            paths = [path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())]
-            found = [(path, path.stat()) for path in paths if path.suffix in (".crt", ".cert", ".key")]
+            paths = self._filed_under((only_trust,), (".crt",))
+            paths += self._filed_under(hosts, (".crt", ".cert", ".key"))
+            found = [(path, path.stat()) for path in dict.fromkeys(paths)]
             named = tuple(path.stat().st_mtime_ns for path in (*tls.authorities, *(tls.client or ())))
         except OSError as error:
             raise Unavailable(f"can't read {error.filename}: {error.strerror}") from None

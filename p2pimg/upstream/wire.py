@@ -222,9 +222,11 @@ class Wire:
     async def _route(self, endpoint: Endpoint, url: URL) -> Route:
         permitted, origin, tls = self._rules.reach(endpoint, url), origin_of(url), None
         if url.scheme == "https":
-            tls = await self._certificates.context(
-                (authority(url), authority(endpoint.root), endpoint.registry), endpoint.tls
-            )
+            own = authority(endpoint.root), endpoint.registry
+            # A registry that a client chose could redirect to one that knows this node by its certificate,
+            # and so have the node read from there on the client's behalf.
+            hosts = (authority(url), *own) if endpoint.named else own
+            tls = await self._certificates.context(hosts, endpoint.tls, only_trust=authority(url))
         proxy = self._proxies.for_url(url)
         return Route(origin, permitted, tls, proxy, self._dialling[origin].last_address_first)
 

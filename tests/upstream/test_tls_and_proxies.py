@@ -12,6 +12,7 @@ from yarl import URL
 
 from p2pimg.demo.images import MIB
 from p2pimg.oci.errors import Forbidden, Invalid, Unavailable
+from p2pimg.oci.reference import Repository
 from p2pimg.upstream import certificates
 from p2pimg.upstream.connection import basic
 from p2pimg.upstream.proxies import Proxies
@@ -98,6 +99,27 @@ async def test_client_certificates(secure, trusting, tls, ca, tmp_path, monkeypa
         await resolve(trusting)
     save(issue("node", ca), tmp_path / f"127.0.0.1_{secure.port}_/client.cert")  # containerd's spelling
     await resolve(trusting)
+
+
+async def test_a_redirect_from_a_registry_that_a_client_chose_gets_no_client_certificate(
+    start_registry, connect, tls, ca, tmp_path
+):
+    without_demand = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    await asyncio.to_thread(without_demand.load_cert_chain, tmp_path / "server.pem", tmp_path / "server.key")
+    front, mutual = await start_registry(tls=without_demand), await start_registry(tls=tls)
+    front.faults.redirect_manifests, front.faults.redirect_to = True, mutual.url
+    for registry in (front, mutual):
+        save(ca, tmp_path / f"127.0.0.1:{registry.port}/ca.crt")
+    save(issue("node", ca), tmp_path / f"127.0.0.1:{mutual.port}/client.cert")
+    chosen = Repository(f"127.0.0.1:{front.port}", APP.name)
+
+    await resolve(await connect(certs_dir=tmp_path, allow_local=True), repository=chosen)  # its CA counts
+    tls.verify_mode = ssl.CERT_REQUIRED
+    mutual.log.clear()
+    with pytest.raises(Unavailable):
+        await resolve(await connect(certs_dir=tmp_path, allow_local=True), repository=chosen)
+    assert not mutual.log
+    await resolve(await connect(front.url, certs_dir=tmp_path))  # the operator has named this one
 
 
 @pytest.mark.parametrize("name", ["broken.crt", "keyless.cert"])
