@@ -17,6 +17,7 @@ from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.reference import Repository
 from p2pimg.upstream.certificates import Certificates
 from p2pimg.upstream.connection import NETWORK_ERRORS, Route, describe
+from p2pimg.upstream.encoding import Gunzip, is_gzipped
 from p2pimg.upstream.endpoints import Endpoint, Origin, UpstreamRules, authority, origin_of
 from p2pimg.upstream.headers import parse_date, parse_retry_after
 from p2pimg.upstream.lanes import Lane, Lanes
@@ -80,10 +81,15 @@ class Interrupted(Transient):
 class Reply:
     """A response's head, and the lane that its body is on. `close` gives the lane back."""
 
-    def __init__(self, response: aiohttp.ClientResponse, lane: Lane, lanes: Lanes, patience: Patience):
+    def __init__(
+        self, response: aiohttp.ClientResponse, lane: Lane, lanes: Lanes, patience: Patience, size: int = 0
+    ):
+        """`size` is that of the blob that was asked for, if it is known."""
         self.status = 200 if response.status == 203 else response.status  # 203: a proxy's 200
         self.headers = response.headers
-        self.length = response.content_length
+        is_encoded = is_gzipped(response.headers, response.content_length, size)
+        self.length = None if is_encoded else response.content_length
+        self._gunzip = Gunzip(self._read_raw, authority(response.url)) if is_encoded else None
         self.url = response.url  # may hold a signature: never show it
         self.origin = origin_of(response.url)
         self.host = authority(response.url)
@@ -95,6 +101,9 @@ class Reply:
 
     async def read(self) -> bytes:
         """What has arrived of the body; empty at its end."""
+        return await (self._gunzip.read() if self._gunzip else self._read_raw())
+
+    async def _read_raw(self) -> bytes:
         content = self._response.content
         try:
             if data := content.read_nowait():
@@ -198,7 +207,7 @@ class Wire:
             self._lanes.discard(lane)
             raise
         try:
-            reply = Reply(response, lane, self._lanes, self._patience)
+            reply = Reply(response, lane, self._lanes, self._patience, call.size)
         except ValueError:
             self._lanes.discard(lane)
             response.close()

@@ -5,6 +5,7 @@ package. Each function sets one up on a registry, and is called again before eac
 """
 
 import asyncio
+import gzip
 import json
 
 from aiohttp import web
@@ -21,6 +22,7 @@ class OddRegistry(FaultyRegistry):
     """`instead(ask)` may answer first, and `amend(ask, response)` may change any answer before it is sent."""
 
     login = None
+    gzips = False  # blobs, whatever the request accepts
 
     def instead(self, ask):
         return None
@@ -39,6 +41,10 @@ class OddRegistry(FaultyRegistry):
 
     async def send(self, ask, response, body):
         self.amend(ask, response)
+        if self.gzips and body:
+            packed = gzip.compress(body, 1)
+            self.counts.blob_bytes += len(body) - len(packed)
+            body, response.content_length, response.headers["Content-Encoding"] = packed, len(packed), "gzip"
         await super().send(ask, response, body)
 
     def make_private(self, auth="bearer"):
@@ -99,6 +105,16 @@ def a_resumed_part_has_no_content_range(registry):
 @tolerated_by("containerd")
 def a_proxy_answers_203(registry):
     registry.amend = lambda ask, response: response.status == 200 and response.set_status(203)
+
+
+@both
+def a_proxy_gzips_every_body(registry):
+    def amend(ask, response):
+        if ask.http.method == "GET" and getattr(response, "body", None):
+            response.body, response.headers["Content-Encoding"] = gzip.compress(response.body), "gzip"
+
+    registry.make_private()
+    registry.gzips, registry.amend = True, amend
 
 
 @both
