@@ -129,6 +129,7 @@ class Inheritance:
             headers=(*host.headers, _LOOP_GUARD) if is_mirror else host.headers,
             has_own_headers=host.has_own_headers,
             login=host.login or self._own.logins.get(authority(root), ANONYMOUS),
+            takes_registry_login=host.takes_pull_secret or not is_mirror,
         )
 
 

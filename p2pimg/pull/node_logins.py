@@ -28,7 +28,8 @@ class NodeLogins:
     async def find(self, repository: Repository) -> Login:
         """All that the node has for this repository, as one login."""
         login, by_host = await self._look_up(repository.registry, repository.name), {}
-        for endpoint in self._endpoints(repository):
+        endpoints = self._endpoints(repository)
+        for endpoint in endpoints:
             host = authority(endpoint.root)
             if endpoint.is_registry_host:
                 login = login or endpoint.login
@@ -36,6 +37,10 @@ class NodeLogins:
             name = endpoint.scope(repository).split(":")[1]
             if own := await self._look_up(host, name) or endpoint.login:
                 by_host[host] = own
+        if login and any(e.inherited and not e.is_registry_host for e in endpoints):
+            # The runtime's mirrors are sent pull secrets, but never the node's login for another host.
+            by_host |= {authority(e.root): login for e in endpoints if e.is_registry_host}
+            login = ANONYMOUS
         return _joined(login, by_host)
 
     def beside(self, offered: Login, own: Login, repository: Repository) -> Login:
@@ -45,7 +50,7 @@ class NodeLogins:
         others = {
             authority(e.root)
             for e in self._endpoints(repository)
-            if e.inherited or not e.takes_registry_login
+            if (e.inherited and not e.is_registry_host) or not e.takes_registry_login
         }
         return _joined(offered, {host: login for host, login in own.by_host if host in others})
 

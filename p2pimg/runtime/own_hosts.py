@@ -25,6 +25,7 @@ class Host:
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     has_own_headers: bool = False  # beside those that the runtime sends to every host
     login: Login = ANONYMOUS
+    takes_pull_secret: bool = True  # whether the runtime sends it the login that is meant for the registry
     obstacle: str = ""  # why the daemon can't use this host as the runtime does
 
 
@@ -81,6 +82,8 @@ def with_certificates(
 ) -> Host:
     """A host that uses these files of the node's. One that this process can't read is an obstacle."""
     paths = [*authorities, *(path for pair in clients for path in pair)]
+    if any("\0" in str(path) for path in paths):
+        return Host(obstacle="the path of a certificate holds a NUL character")
     if unreadable := [path for path in paths if not os.access(files.find(path), os.R_OK)]:
         return Host(obstacle=f"the daemon can't read {unreadable[0]}")
     if len(clients) > 1:

@@ -11,6 +11,8 @@ from tests.access.test_private import basic
 from tests.lab.client import Client, PullError
 from tests.lab.daemon import Daemon
 from tests.lab.ports import free_port
+from tests.runtime.test_inheritance import OLD
+from tests.runtime.trees import plant
 from tests.upstream.faulty import FaultyRegistry, in_thread
 
 OF_CACHE, OF_NODE, OF_POD = ("proxy", "caches-secret"), ("node", "nodes-secret"), ("pod", "pods-secret")
@@ -34,6 +36,15 @@ def chain(tmp_path_factory):
         options = ["--docker-config", folder / "config.json", "--public-listen", public]
         for url in (f"{replica.url}#same-login", origin.url):
             options += ["--upstream", f"registry.test={url}"]
+        # The replica and the origin again, as containerd's settings name them, with no --upstream.
+        home = f"127.0.0.1:{origin.port}"
+        login = f'username = "{OF_NODE[0]}"\npassword = "{OF_NODE[1]}"'
+        files = {
+            f"hosts/{home}/hosts.toml": f'server = "{origin.url}"\n[host."{replica.url}"]',
+            "config.toml": f'version = 2\n[{OLD}.configs."{home}".auth]\n{login}',
+        }
+        plant(folder, files)
+        options += ["--hosts-dir", folder / "hosts", "--containerd-config", folder / "config.toml"]
         daemon = stack.enter_context(Daemon(folder / "daemon", {"registry.test": cache.url}, options=options))
         daemon.public_url = f"http://{public}"
         yield daemon, cache, replica, origin
@@ -61,6 +72,22 @@ def test_a_url_may_be_marked_to_get_the_registrys_logins(chain):
     daemon, _, replica, _ = chain
     image = replica.add("replicated", "1", make_image([1000], "replicated"))
     assert daemon.pull("replicated:1", OF_POD).size == image.size
+
+
+@pytest.mark.parametrize("login", [None, OF_POD], ids=["no secret", "a pull secret"])
+def test_the_runtimes_mirror_is_sent_pull_secrets_but_not_the_nodes_login_for_the_registry(chain, login):
+    daemon, _, mirror, origin = chain
+    name = f"inherited/{login[0] if login else 'node'}"
+    image = origin.add(name, "1", make_image([1000], name))
+    for registry in (mirror, origin):
+        registry.log.clear()
+    with daemon.client(login, ns=f"127.0.0.1:{origin.port}") as client:
+        assert client.pull(f"{name}:1").size == image.size
+    assert mirror.log
+    assert (offered(mirror), offered(origin)) == (
+        {basic(login)} if login else set(),
+        {basic(login or OF_NODE)},
+    )
 
 
 def test_what_the_cache_grants_the_node_is_not_granted_to_strangers(chain):

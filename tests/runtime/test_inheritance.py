@@ -57,6 +57,7 @@ def urls(rules, registry="a.test"):
         ({FILE: '[host."https://cache.test"]'}, [CACHE, HOME]),
         ({FILE: '\ufeff[host."Cache.Test/"]\r\n'}, [CACHE, HOME]),
         ({FILE: 'server = "https://cache.test/v2/"'}, [CACHE]),
+        ({FILE: 'Server = "https://cache.test"\n[host."b.test"]\nCapabilities = ["push"]'}, [CACHE]),
         ({FILE: '[host."https://me:pw@cache.test"]'}, [CACHE, HOME]),
         ({FILE: 'server = "https://cache.test/x"'}, ["https://cache.test/x/v2?ns=a.test"]),
         (
@@ -116,7 +117,7 @@ capabilities = ["pull"]
 client = [["me.cert", "me.key"]]
 header = {{ x-team = ["gpu"], authorization = "Basic {BASIC}" }}
 """
-    config = f'version = 2\n[{OLD}.configs."a.test".auth]\nidentitytoken = "token"\n'
+    config = f'version = 2\n[{OLD}.configs."a.test".auth]\nIdentityToken = "token"\n'
     certificates = {f"hosts/a.test/{name}": "" for name in ("home.crt", "me.cert", "me.key")}
     rules = rules_of(plant(tmp_path, {FILE: hosts, "config.toml": config, **certificates}))
     cache, home = rules.endpoints("a.test")
@@ -137,6 +138,7 @@ header = {{ x-team = ["gpu"], authorization = "Basic {BASIC}" }}
         ('ca = "absent.crt"', "can't read"),
         ('rewrite = { "^old/(.*)" = "new/$1" }', "rewrite rules for cache.test"),
         ('header.Authorization = "Bearer secret"', "not a Basic login"),
+        ('ca = "a\\u0000b"', "NUL character"),
         ('skip_verify = "yes"', "can't understand"),
     ],
 )
@@ -156,6 +158,11 @@ def test_what_cannot_be_followed_is_named_and_left_to_the_runtime(tmp_path, sett
     assert overridden.inherited.findings(overridden) == []
     assert "skip that host" in install(tmp_path, strict=True)  # containerd then has nothing to fall back on
     assert urls(rules_of(tmp_path)) == [HOME]
+
+
+@pytest.mark.parametrize("name", [FILE, "config.toml", f"containers/{registries_conf.DROP_IN}"])
+def test_a_file_that_cannot_be_parsed_does_not_stop_the_daemon(tmp_path, name):
+    assert urls(rules_of(plant(tmp_path, {name: "number = " + "9" * 5000}))) == [HOME]
 
 
 def test_later_roots_of_config_path_are_repeated_and_removed_again(tmp_path):
@@ -195,6 +202,7 @@ def test_crio_and_docker_count_only_once_they_are_pointed_at_the_mirror(tmp_path
     daemon_json.install(tmp_path / "docker/daemon.json", Routing())
     rules = rules_of(tmp_path)
     assert urls(rules) == ["https://cache.test/v2/x?ns=a.test", "http://cache.test/v2/x?ns=a.test", HOME]
+    assert [host.takes_registry_login for host in rules.endpoints("a.test")] == [False, False, True]
     assert [host.resolves for host in rules.endpoints("a.test")] == [False, False, True]
     assert rules.endpoints("a.test")[-1].tls.authorities == (tmp_path / "containers/certs.d/a.test/ca.crt",)
     assert urls(rules, "docker.io") == ["https://cache.test/v2?ns=docker.io", hub]

@@ -79,6 +79,14 @@ def rebased(settings: dict[str, Any], base: str) -> dict[str, Any]:
     return settings
 
 
+def _folded(table: dict[str, Any]) -> dict[str, Any]:
+    """containerd reads a setting's name in any letter case."""
+    folded = {key if key.lower() == "host" else key.lower(): value for key, value in table.items()}
+    if isinstance(hosts := table.get("host"), dict):
+        folded["host"] = {url: {key.lower(): x for key, x in host.items()} for url, host in hosts.items()}
+    return folded
+
+
 def _read(folder: Path, files: NodeFiles) -> Folder | None:
     """None for a folder that exists only because p2pimg made it."""
     try:
@@ -97,6 +105,6 @@ def _read(folder: Path, files: NodeFiles) -> Folder | None:
 def _parse(data: bytes) -> tuple[dict[str, Any], bool]:
     try:
         original = hosts_file.without_mirror(data)
-        return hosts_file.parse(original.text), original.new_folders > 0 and original.data is None
+        return _folded(hosts_file.parse(original.text)), original.new_folders > 0 and original.data is None
     except Invalid:
         return {}, False  # containerd too goes by the certificates' names if it can't parse the file

@@ -59,7 +59,7 @@ class _Statement:
 def parse(text: str) -> dict[str, Any]:
     try:
         settings = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # a number of thousands of digits is a plain ValueError
         raise Invalid(f"it is not valid TOML: {error}") from None
     hosts = settings.get("host", {})
     if not isinstance(hosts, dict) or not all(isinstance(host, dict) for host in hosts.values()):

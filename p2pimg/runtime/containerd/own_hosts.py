@@ -86,7 +86,7 @@ def read(hosts_dir: Path, config_file: Path | None, files: NodeFiles) -> OwnHost
     if config_file and os.path.lexists(config_file):
         try:
             settings = config.read(config_file)
-            registry = msgspec.convert(settings.registry, _Registry)
+            registry = msgspec.convert(_with_folded_logins(settings.registry), _Registry)
         except (Invalid, msgspec.ValidationError) as error:
             message = f"the daemon can't use the mirrors and logins in it: {error}"
             own.gaps.append(Gap(config_file, message, "mend the file, or let the daemon read it"))
@@ -109,6 +109,15 @@ def read(hosts_dir: Path, config_file: Path | None, files: NodeFiles) -> OwnHost
             source = folder.path / FILE
             own.add(None if name == DEFAULT else name, hosts, source, falls_back=not folder.is_strict)
     return own
+
+
+def _with_folded_logins(registry: dict[str, Any]) -> dict[str, Any]:
+    """containerd reads `Username` as `username`."""
+
+    def fold(value: object) -> object:
+        return {key.lower(): fold(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    return registry | {key: fold(registry[key]) for key in ("configs", "auths") if key in registry}
 
 
 def _is_registry(name: str) -> bool:

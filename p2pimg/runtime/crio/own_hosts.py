@@ -26,6 +26,7 @@ def read(root: Path, files: NodeFiles) -> OwnHosts:
             address = entry["location"].partition("/")[0]
             digest_only = {"pull-from-mirror": "digest-only"} if entry.get("mirror-by-digest-only") else {}
             mirrors = [host for x in entry["mirror"][1:] for host in _hosts(x | digest_only, root, files)]
+            mirrors = [replace(host, takes_pull_secret=False) for host in mirrors]
             home = _hosts({"location": address, "insecure": entry.get("insecure")}, root, files)
             if len(home) == 1:
                 home = [replace(home[0], url="")]  # its usual address

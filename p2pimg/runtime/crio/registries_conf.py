@@ -123,9 +123,10 @@ def _new_folders(drop_in: bytes) -> int:
 
 
 def read_entries(path: Path) -> dict[str, _Entry]:
+    text = edits.decode(edits.read(path) or b"").removeprefix("\ufeff")
     try:
-        settings = tomllib.loads(edits.decode(edits.read(path) or b"").removeprefix("\ufeff"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        settings = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:  # a number of thousands of digits is a plain ValueError
         raise Invalid(f"it is not valid TOML: {error}") from None
     entries: dict[str, _Entry] = {}
     try:

@@ -81,9 +81,10 @@ def _read_record(path: Path) -> _Record | None:
 
 
 def _parse(data: bytes | None) -> dict[str, Any]:
+    text = edits.decode(data or b"").removeprefix("\ufeff").strip()
     try:
-        settings = json.loads(edits.decode(data or b"").removeprefix("\ufeff").strip() or "{}")
-    except (json.JSONDecodeError, RecursionError) as error:
+        settings = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
         raise Invalid(f"it is not valid JSON: {error}") from None
     if not isinstance(settings, dict) or not isinstance(settings.get(_KEY) or [], list):
         raise Invalid(f"it is not a JSON object whose {_KEY} is a list")
