@@ -121,6 +121,15 @@ def test_moving_and_purging_reach_a_node_that_was_down(tmp_path):
             wait_for(lambda d=daemon: is_served(d, f"app/blobs/{new.layers[0].digest}"), "the shared layer")
             assert daemon.pull("app:sibling").digest == sibling.digest
 
+        # A purge that a node makes up for must not undo an import that was made since.
+        third.terminate()
+        first.cli("purge", "--allow-away", name)
+        seed(first, tmp_path, name, new)
+        caught_up = third.log.read_text().count("caught up with a command")
+        third.start()
+        wait_for(lambda: third.log.read_text().count("caught up with a command") > caught_up, "the purge")
+        assert [daemon.pull("app:dev").digest for daemon in daemons] == [new.digest] * 3
+
 
 def test_a_node_without_room_is_named_and_a_later_one_takes_the_copy(tmp_path):
     image, name = random_image([2 * MIB]), "offline.test/app:1"

@@ -108,6 +108,16 @@ def test_old_commands_give_way_before_an_eviction_does(tmp_path, monkeypatch):
     assert [order.key for order in book.orders()] == ["evict", "rm 3", "rm 4"]
 
 
+def test_the_fingerprint_follows_orders_that_come_and_expire(tmp_path):
+    now = [1000.0]
+    book = OrderBook(Records(tmp_path), "me", lambda: now[0])
+    empty = book.fingerprint()
+    book.learn([Order("rm", "", b"", 1000, lifetime=50)])
+    assert book.fingerprint() != empty
+    now[0] += 50
+    assert book.fingerprint() == empty
+
+
 @settings(derandomize=True, deadline=None, max_examples=30, database=None)
 @given(st.permutations([Order(f"key {n % 3}", "", b"", 1001 + n) for n in range(7)]))
 def test_nodes_agree_in_whatever_order_they_hear(tmp_path_factory, orders):

@@ -7,6 +7,7 @@
 4. Past the bounds, the oldest orders that would expire anyway are dropped.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -49,6 +50,7 @@ class OrderBook:
     def __init__(self, records: Records, node_name: str, clock: Callable[[], float] = time.time) -> None:
         self._table, self._name, self._clock = records.table("orders"), node_name, clock
         self._entries: dict[str, _Entry] = {}
+        self._fingerprint, self._fingerprint_until = b"", -math.inf
         for _, stored in self._table.items():
             with suppress(Invalid):
                 entry = wire.decode(stored, _Entry)
@@ -71,9 +73,19 @@ class OrderBook:
         return [order for order in self.orders() if self._entries[order.key].pending]
 
     def fingerprint(self) -> bytes:
-        """The same on two nodes that know the same orders."""
-        self._trim()
-        return blake3(wire.encode([(order.key, order.issued) for order in self.orders()])).digest(16)
+        """The same on two nodes that know the same orders.
+
+        All nodes ask one coordinator for it every few seconds, so it is kept until the orders change.
+        """
+        if self._clock() >= self._fingerprint_until:
+            self._trim()
+            orders = self.orders()
+            self._fingerprint = blake3(wire.encode([(order.key, order.issued) for order in orders])).digest(
+                16
+            )
+            ends = (order.issued + order.lifetime for order in orders if order.lifetime)
+            self._fingerprint_until = min(ends, default=math.inf)
+        return self._fingerprint
 
     def next_stamp(self) -> float:
         latest = max((entry.order.issued for entry in self._entries.values()), default=0)
@@ -97,7 +109,7 @@ class OrderBook:
             self._put(_Entry(order, pending=False))
 
     def _put(self, entry: _Entry) -> None:
-        self._entries[entry.order.key] = entry
+        self._entries[entry.order.key], self._fingerprint_until = entry, -math.inf
         self._table.put(entry.order.key, wire.encode(entry))
 
     def _trim(self) -> None:

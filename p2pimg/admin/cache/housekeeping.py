@@ -1,5 +1,6 @@
 """`cache` and `purge`: asks this node or all of them, and adds up their answers."""
 
+import time
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -76,18 +77,16 @@ class Housekeeping:
                 imports.append(str(image))
         changes = await self._change(RemoveHere, call.images, call.cluster, order="remove")
         if imports:
-            changes.failed += (await self.purge(Purge(imports))).failed
+            purged = await self.purge(Purge(imports))
+            changes.failed += purged.failed
+            changes.unreachable = purged.unreachable  # of the whole cluster, with or without --cluster
         for change in changes.images:
             change.imported = change.image in imports
         return changes
 
     async def purge(self, call: Purge) -> Changes:
-        """The coordinators' copy goes for those who ask later, and each node's own for its own clients.
-
-        It leaves no order. A node that returns checks its tags within --tag-ttl anyway, and a late purge
-        could undo an import that was made since.
-        """
-        changes = await self._change(PurgeHere, call.images, cluster=True)
+        """The coordinators' copy goes for those who ask later, and each node's own for its own clients."""
+        changes = await self._change(PurgeHere, call.images, cluster=True, order="purge")
         for image in parse_names(call.images):
             await self._knowledge.publish(Fact(key_of(image), b""))
         return changes
@@ -103,7 +102,7 @@ class Housekeeping:
         live, gone = await self._nodes(cluster)
         addresses, reason = [node.address for node in live], SILENT
         if cluster and order and self._orders:
-            orders = [self._orders.write(f"{order} {image}", kind([image])) for image in totals]
+            orders = [self._orders.write(f"{order} {image}", _for_later(kind, image)) for image in totals]
             gathered, reason = (
                 await self._orders.give(orders, kind(images), addresses, _PATIENCE),
                 WILL_CATCH_UP,
@@ -125,6 +124,12 @@ class Housekeeping:
             cluster and self._fanout.cut_off
         )
         return [Trouble(node.name, node.address, reason) for node in gone] + alone
+
+
+def _for_later(
+    kind: type[RemoveHere | UnpinHere | PurgeHere], image: str
+) -> RemoveHere | UnpinHere | PurgeHere:
+    return PurgeHere([image], issued=time.time()) if kind is PurgeHere else kind([image])
 
 
 def _merged_images(shelves: list[Shelf]) -> list[CachedImage]:

@@ -1,6 +1,7 @@
 """One node's part in `cache ls`, `cache rm`, `cache unpin` and `purge`."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 
 import msgspec
@@ -11,6 +12,7 @@ from p2pimg.admin.cache.usage import Entry, Stored
 from p2pimg.admin.messages import CachedImage, CacheGroup, Change
 from p2pimg.admin.patterns import Patterns, repository_of
 from p2pimg.admin.preheat.plans import key_of
+from p2pimg.cluster.facts import Fact
 from p2pimg.cluster.wire import Call
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.reference import Reference
@@ -43,6 +45,7 @@ class UnpinHere(Call[list[Change]]):
 
 class PurgeHere(Call[list[Change]]):
     images: list[str]
+    issued: float = 0  # Unix time, if the purge may come late: what was learned or imported since then stays
 
 
 class Inventory:
@@ -131,6 +134,9 @@ class Inventory:
         for image in parse_names(call.images):
             fact = self._knowledge.get(key_of(image))
             changes.append(Change(str(image), nodes=int(bool(fact and fact.value))))
-            self._knowledge.purge(key_of(image))
+            if call.issued:  # published, since this node may be the tag's coordinator too
+                await self._knowledge.publish(Fact(key_of(image), b"", max(0, time.time() - call.issued)))
+            else:
+                self._knowledge.purge(key_of(image))
         await self._cache.records.save()
         return changes
