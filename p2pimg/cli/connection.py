@@ -41,6 +41,9 @@ KeyFile = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+AllowAway = Annotated[
+    bool, Option("--allow-away", help="Exit with 0 even if some nodes are away, and were skipped.")
+]
 
 _CONNECT = 5.0
 _MAX_ANSWER = 256 << 20
@@ -55,9 +58,12 @@ class NoDaemon(Unavailable):
 class Connection:
     """Uses no proxy and follows no redirect, so that the secret goes only to the address that was given."""
 
-    def __init__(self, url: str | None, key_file: Path | None, view_token: str = "") -> None:
+    def __init__(
+        self, url: str | None, key_file: Path | None, view_token: str = "", *, reads_config: bool = True
+    ) -> None:
         self._view_token = view_token
-        self.settings = config.load({"cluster_key_file": [str(key_file)]} if key_file else {}, check=False)
+        flags = {"cluster_key_file": [str(key_file)]} if key_file else {}
+        self.settings = config.load(flags if reads_config else flags | {"config": [""]}, check=False)
         self._tls, self.address = _parse_url(url or os.environ.get("P2PIMG_DAEMON", ""), self.settings.listen)
         self.url = f"http{'s' * self._tls}://{self.address}"
         self.is_private = self._tls or _is_loopback(self.address.host)

@@ -3,13 +3,12 @@
 import time
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from p2pimg.admin.evict.messages import Evict, Eviction, ListEvictions, Outcome, Readmit
 from p2pimg.admin.patterns import Patterns
 from p2pimg.cli import output
-from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.connection import AllowAway, AsJson, Connection, DaemonUrl, KeyFile
 from p2pimg.cli.output import counted, say, size
 from p2pimg.oci.errors import Invalid
 from p2pimg.oci.model import parse_name
@@ -32,11 +31,12 @@ def evict(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
+    allow_away: AllowAway = False,
 ) -> None:
     """Delete an image from every node's cache and runtime, and refuse its digest until --undo.
 
     A tag stands for the digest that the cluster has been serving under it. Nodes that are away obey when they
-    return. Exits with 1, and names the nodes, if any failed.
+    return. Exits with 1, and names the nodes, if any failed or are away.
 
     \b
     Examples:
@@ -60,8 +60,7 @@ def evict(
         output.print_json(outcome)
     else:
         _print_outcome(outcome, undo)
-    if outcome.failed:
-        raise typer.Exit(output.FAILED)
+    output.conclude(bool(outcome.failed), outcome.unreachable, allow_away)
 
 
 def _print_list(evictions: list[Eviction]) -> None:

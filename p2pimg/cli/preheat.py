@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-import typer
 from typer import Argument, Option
 
 from p2pimg import options
-from p2pimg.admin.messages import Heated, Heating, Preheat, Selection
+from p2pimg.admin.messages import Heated, Heating, Preheat, Selection, Trouble
 from p2pimg.cli import output
-from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.connection import AllowAway, AsJson, Connection, DaemonUrl, KeyFile
 from p2pimg.oci.errors import Invalid, Unavailable, quote
 from p2pimg.oci.login import Login
 from p2pimg.oci.model import HUB, Model, parse_name
@@ -55,11 +54,12 @@ def preheat(
     pin_for: Annotated[
         str | None, Option(metavar="DURATION", help="Pin it for this long, such as 12h or 7d.")
     ] = None,
+    allow_away: AllowAway = False,
 ) -> None:
     """Put images on every live node, or on some, from one upstream copy. Returns when they hold them.
 
     A tag is always checked with its registry first. For an hf:// model, the token is HF_TOKEN.
-    Exits with 1, and names the nodes, if any could not get an image.
+    Exits with 1, and names the nodes, if any could not get an image or are away.
 
     \b
     Examples:
@@ -87,12 +87,12 @@ def preheat(
         for heating in connection.follow(call):
             for image in (image for image in heating.images if image.bytes_wanted):
                 progress.update(image.image, image.bytes_held, image.bytes_wanted, _note(image, heating))
+    missed = _missed(heating, selection)
     if as_json:
         output.print_json(heating)
     else:
-        _report(heating, "unpacked" if unpack else "held")
-    if any(image.error or image.failed for image in heating.images):
-        raise typer.Exit(output.FAILED)
+        _report(heating, "unpacked" if unpack else "held", missed)
+    output.conclude(any(image.error or image.failed for image in heating.images), missed, allow_away)
 
 
 def parse_selection(
@@ -167,13 +167,21 @@ def _note(image: Heated, heating: Heating) -> str:
     return f"{', '.join(notes)} ({output.size(image.bytes_held)} of {output.size(image.bytes_wanted)})"
 
 
-def _report(heating: Heating, verb: str) -> None:
+def _missed(heating: Heating, selection: Selection) -> list[Trouble]:
+    """The skipped nodes that were wanted. With a count or a share, others have taken their place."""
+    if selection.count:
+        return []
+    # An entry with no name stands for all other nodes, so the share was taken of too few.
+    return [trouble for trouble in heating.unreachable if not selection.share or not trouble.name]
+
+
+def _report(heating: Heating, verb: str, missed: list[Trouble]) -> None:
     output.name_troubles("skipped", heating.unreachable)
     for image in heating.images:
         if image.error:
             output.warn(f"{image.image}: {image.error}")
             continue
-        away = sum(bool(trouble.name) for trouble in heating.unreachable)
+        away = sum(bool(trouble.name) for trouble in missed)
         nodes = output.counted(heating.node_count + away, "node")
         output.say(f"{image.image} ({image.digest[:19]}) is {verb} on {image.ready:,} of {nodes}")
         output.name_troubles("failed on", image.failed)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from p2pimg.admin.evict.messages import Evict, ListEvictions, Readmit
-from p2pimg.admin.messages import ListCache, Preheat, Remove, Selection, Unpin
+from p2pimg.admin.messages import ListCache, Preheat, Purge, Remove, Selection, Unpin
 from p2pimg.demo.images import make_image, make_index
 from p2pimg.oci.errors import Invalid, NotFound
 from tests.admin.commands import HOST, as_json, connect, holders, listed
@@ -134,6 +134,9 @@ def test_a_node_that_was_away_is_named_and_catches_up(daemons, registry, tmp_pat
     name = {tag: f"{HOST}/away:{tag}" for tag in tags}
     preheat(daemons[0], "away:removed", "away:unpinned", "away:evicted", pin=True)
     away, asked = daemons[2], connect(daemons[0])
+    registry.add("moved", "1", make_image([1000], "before"))
+    away.pull("moved:1")
+    moved = registry.add("moved", "1", make_image([1000], "after"))
     away.terminate()  # which takes it off the roster at once
     wait_for(lambda: asked.ask(ListCache(cluster=True)).unreachable, "its absence to be noticed")
 
@@ -145,10 +148,20 @@ def test_a_node_that_was_away_is_named_and_catches_up(daemons, registry, tmp_pat
         asked.ask(Remove([name["removed"], name["regretted"]], cluster=True)),
         asked.ask(Unpin([name["unpinned"]], cluster=True)),
         asked.ask(Evict([name["evicted"]])),
+        asked.ask(Purge([f"{HOST}/moved:1"])),
     ):
         assert [(node.name, "will catch up" in node.reason) for node in outcome.unreachable] == [
             ("daemon2", True)
         ]
+    done = daemons[0].cli("preheat", name["unpinned"], check=False)
+    assert (done.returncode, "on 2 of 3 nodes" in done.stdout, "--allow-away" in done.stderr) == (
+        1,
+        True,
+        True,
+    )
+    assert "on 2 of 2 nodes" in daemons[0].cli("preheat", "--count", "2", name["unpinned"]).stdout
+    assert daemons[0].cli("evict", name["evicted"], check=False).returncode == 1
+    assert "skipped daemon2" in daemons[0].cli("purge", "--allow-away", f"{HOST}/moved:1").stderr
     daemons[0].restart()  # so the orders must come from a disk
     daemons[1].kill()
     registry.counts.reset()
@@ -165,6 +178,7 @@ def test_a_node_that_was_away_is_named_and_catches_up(daemons, registry, tmp_pat
         lambda: held() == {name["unpinned"]: [], name["warmed"]: ["pin"]}, "it to catch up", interval=0.3
     )
     assert registry.counts.blob_bytes == 0
+    wait_for(lambda: away.pull("moved:1").digest == moved.manifest.digest, "the purge", interval=0.3)
 
     options = [*daemons[0].options]
     with Daemon(
