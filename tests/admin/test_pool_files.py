@@ -12,12 +12,15 @@ LABELS = {"nvidia.com/gpu": "true", "count": "8"}
     "text",
     [
         '[[warm]]\nimage = "app:1"\nunpack = true\nnode-selector = {"nvidia.com/gpu" = "true", count = "8"}',
-        '\ufeff[[Warm]]\r\nImage = " app:1"\r\nunpack = "true"\r\n'
+        '\ufeff[[Warm]]\r\nImage = " app:1"\r\nunpack = "true"\r'
         '[Warm.nodeSelector]\r\nnvidia."com/gpu" = true\r\ncount = 8\r\n',
     ],
 )
-def test_spellings_of_one_entry(tmp_path, text):
-    (tmp_path / "pool").write_bytes(text.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])  # the latter is what PowerShell's > writes
+def test_spellings_of_one_entry(tmp_path, text, encoding):
+    (tmp_path / "pool").write_bytes(
+        (text.lstrip("\ufeff") if encoding == "utf-16" else text).encode(encoding)
+    )
     assert read_pool_file(tmp_path / "pool") == [Entry("docker.io/library/app:1", LABELS, unpack=True)]
 
 
@@ -50,3 +53,17 @@ def test_a_broken_file_keeps_its_entries_and_hidden_files_are_skipped(tmp_path):
     entries, [error], complete = files.read()
     assert (entries, complete, str(tmp_path / "a") in error) == ([Entry("r.test/a:1")], True, True)
     assert PoolFiles(tmp_path).read() == ([], [error], False)
+
+
+def test_a_folder_that_goes_missing_keeps_its_entries(tmp_path):
+    folder, entries = tmp_path / "pools", [Entry("r.test/a:1")]
+    files, errors = PoolFiles(folder), [f"can't read {folder}: No such file or directory"]
+    assert files.read() == ([], errors, False)
+    folder.mkdir()
+    (folder / "a").write_text('[[warm]]\nimage = "r.test/a:1"')
+    assert files.read() == (entries, [], True)
+    folder.rename(tmp_path / "old")
+    assert files.read() == (entries, errors, True)
+    folder.mkdir()
+    (folder / "a").write_text("[[warm")
+    assert files.read()[0] == entries

@@ -11,7 +11,9 @@ broken one keeps the entries that it last had, and does not affect the others.
 
 import difflib
 import re
+import stat
 import tomllib
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -55,7 +57,8 @@ def read_pool_file(path: Path) -> list[Entry]:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise Invalid("it is larger than 1 MiB")
-        return _entries(tomllib.loads(data.decode("utf-8-sig")))
+        text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        return _entries(tomllib.loads(re.sub("\r\n?", "\n", text)))
     except OSError as error:
         raise Invalid(f"can't read {path}: {error.strerror}") from None
     except Invalid as error:
@@ -118,6 +121,7 @@ class PoolFiles:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._last_good: dict[Path, list[Entry]] = {}
+        self._complete = False
 
     def read(self) -> tuple[list[Entry], list[str], bool]:
         """Blocks. The entries, the errors, and whether the entries are complete.
@@ -128,7 +132,7 @@ class PoolFiles:
         try:
             paths = self._files()
         except Invalid as error:
-            paths, errors, complete = list(self._last_good), [str(error)], bool(self._last_good)
+            return [e for entries in self._last_good.values() for e in entries], [str(error)], self._complete
         self._last_good = {path: self._last_good[path] for path in paths if path in self._last_good}
         for path in paths:
             try:
@@ -136,12 +140,13 @@ class PoolFiles:
             except Invalid as error:
                 errors.append(str(error))
                 complete = complete and path in self._last_good
+        self._complete = complete
         return [entry for path in paths for entry in self._last_good.get(path, ())], errors, complete
 
     def _files(self) -> list[Path]:
         """Hidden files are Kubernetes' own or an editor's, and so are names that end in a tilde."""
         try:
-            if not self._path.is_dir():
+            if not stat.S_ISDIR(self._path.stat().st_mode):  # unlike is_dir(), it raises if it is missing
                 return [self._path]
             found = [
                 p for p in self._path.iterdir() if p.name[0] != "." and p.name[-1] != "~" and p.is_file()
