@@ -71,7 +71,7 @@ def main(
       kubectl -n p2pimg exec ds/p2pimg -- p2pimg doctor --json
     """
     call = Examine([parse_registry(name.strip()) for name in registry or ()], nodes)
-    connection = Connection(daemon, key_file)
+    connection, broken = _connect(daemon, key_file)
     mirror = parse_mirror(mirror or connection.url)
     with output.Progress(quiet=as_json or not sys.stderr.isatty()) as progress:
         progress.update("checking", 0, 2, "peers and registries")
@@ -86,6 +86,7 @@ def main(
             *containerd_checks.check_containerd(
                 file, hosts, socket, mirror, seeds_content=where.has_containerd_root, daemon_is_up=is_up
             ),
+            *(own for own in broken if all(own.message != other.message for other in examined.findings)),
             *examined.findings,
             machine_checks.check_neighbour_table(examined.nodes, "ipv6" if examined.is_ipv6 else "ipv4"),
         ]
@@ -99,6 +100,16 @@ def main(
         totals = output.counted(counts["problem"], "problem"), output.counted(counts["warning"], "warning")
         print(f"\n{', '.join(totals)}, {output.counted(counts['unknown'], 'check')} that could not be made")
     raise typer.Exit(0 if ok else output.FAILED)
+
+
+def _connect(daemon: str | None, key_file: Path | None) -> tuple[Connection, list[Finding]]:
+    """A broken P2PIMG_CONFIG is a finding, and no reason to stop. Any other mistake is raised again."""
+    try:
+        return Connection(daemon, key_file), []
+    except Invalid as error:
+        remedy = "correct the file: no daemon starts with it, and these checks were made without it"
+        finding = Finding("config", "problem", str(error), remedy)
+    return Connection(daemon, key_file, reads_config=False), [finding]
 
 
 def _examine(connection: Connection, call: Examine) -> tuple[Finding, Examination]:

@@ -1,5 +1,7 @@
 """Who may use the admin API, and what commands say when they can't."""
 
+import json
+import re
 import sys
 import time
 
@@ -15,6 +17,7 @@ from p2pimg.oci.errors import Denied, Invalid
 from tests.admin.commands import HOST, as_json, connect
 from tests.lab.daemon import Daemon, new_key_file
 from tests.lab.host import LOOPBACK
+from tests.lab.needs import CHECKOUT
 from tests.lab.ports import free_port
 
 CALLS = ("Preheat", "ListCache", "Remove", "Unpin", "Purge", "GetStatus", "GetView")
@@ -55,7 +58,10 @@ def test_every_call_needs_the_derived_secret(daemon):
 
 def test_the_pages_token_only_views_and_expires(daemon):
     token = connect(daemon).ask(GetStatus()).page.removeprefix("/#")
-    assert [call for call in CALLS if post(daemon, call, token) != 401] == ["GetView"]
+    sources = "".join(path.read_text() for path in (CHECKOUT / "p2pimg/admin").rglob("*.py"))
+    every = re.findall(r"^class (\w+)\(Call\[", sources, re.MULTILINE)  # those between nodes have no route
+    opened = {call for call in every if post(daemon, call, token) not in (401, 404)}
+    assert opened == {"GetView", "ListPulls", "CheckReady"}
     expiry, _, signature = token.partition(".")
     assert post(daemon, "GetView", f"{int(expiry) + 1}.{signature}") == 401
     for offset, status in ((60, 200), (-60, 401)):
@@ -95,6 +101,25 @@ def test_commands_take_the_daemons_own_settings(daemon, tmp_path):
     (tmp_path / "config.toml").write_text(f'listen = ":{daemon.port}"\npeers = ["peers.test"]\n')
     env = {"P2PIMG_CONFIG": str(tmp_path / "config.toml"), "P2PIMG_CLUSTER_KEY_FILE": str(daemon.key_file)}
     assert "1 live" in command("status", env=env).stdout
+
+
+def test_doctor_reports_a_broken_config_file_that_stops_other_commands(daemon, tmp_path):
+    (tmp_path / "config.toml").write_text("tag-tll = 1")
+    env = {"P2PIMG_CONFIG": str(tmp_path / "config.toml"), "P2PIMG_CLUSTER_KEY_FILE": str(daemon.key_file)}
+    assert command("status", "--daemon", daemon.url, env=env).returncode == 2
+    own = (
+        "--hosts-dir",
+        tmp_path,
+        "--containerd-config",
+        tmp_path / "no",
+        "--containerd-socket",
+        tmp_path / "no",
+    )
+    findings = json.loads(command("doctor", "--json", "--daemon", daemon.url, *own, env=env).stdout)[
+        "findings"
+    ]
+    assert (findings[0]["check"], findings[0]["verdict"]) == ("daemon", "ok")
+    assert [f["verdict"] for f in findings if "did you mean tag_ttl" in f["message"]] == ["problem"]
 
 
 def test_a_lone_daemon_needs_no_key(upstream, tmp_path):

@@ -126,6 +126,7 @@ def test_bypass_refuses_at_once_and_can_be_undone(daemon, registry):
         ("tag-ttl = ", "not valid TOML"),
         ("tag-tll = 1", "did you mean tag_ttl"),
         ('tag-ttl = "soon"', "'soon'"),
+        pytest.param(f"tag-ttl = 0x{'f' * 5000}", "too long", id="endless number"),
     ],
 )
 def test_a_broken_file_changes_nothing_and_is_reported(daemon, text, cause):
