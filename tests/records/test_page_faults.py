@@ -15,6 +15,7 @@ from p2pimg.cli import output
 from p2pimg.demo.images import MIB, make_image
 from tests.admin.browser import Browser
 from tests.admin.commands import HOST, connect
+from tests.lab.box import Box
 from tests.lab.client import PullError
 from tests.lab.daemon import cluster
 from tests.lab.network import Network
@@ -45,8 +46,11 @@ def running(tmp_path_factory):
         with network.hub.entered():
             registry, _ = stack.enter_context(in_thread(FaultyRegistry(network.hub.address)))
         upstreams = {HOST: registry.url, "refusing.test": "http://127.0.0.1:1"}
+        upstreams["nameless.test"] = "http://nameless.test"
+        # A box has a resolver of its own, which knows no names.
+        hosts = [nodes[0], stack.enter_context(Box(nodes[1], folder / "box")), *nodes[2:]]
         names = {number: ["--node-name", name] for number, name in enumerate(NAMES)}
-        daemons = stack.enter_context(cluster(nodes, folder, upstreams, node_options=names))
+        daemons = stack.enter_context(cluster(hosts, folder, upstreams, node_options=names))
         browser = stack.enter_context(Browser(nodes[0], folder))
 
         def ask(call):
@@ -119,15 +123,15 @@ def test_the_page_and_the_command_round_alike(site):
 
 
 def test_a_registry_that_fails_is_shown_so_until_it_answers(site):
-    with site.daemons[1].client(ns="refusing.test") as client, pytest.raises(PullError):
-        client.pull("app:1")
-    site.browser.wait_for("failing for", "#registries")
-    assert re.search(
-        r"refusing.test.*failing for [\d.]+ s: .*refused", site.browser.text("#registries"), re.S
-    )
-    assert re.search(
-        r"refusing.test.*failing for \d+ s: .*refused", site.daemons[2].cli("status").stdout, re.I
-    )
+    reasons = {"refusing.test": "refused", "nameless.test": "its name does not resolve"}
+    for name, reason in reasons.items():
+        with site.daemons[1].client(ns=name) as client, pytest.raises(PullError):
+            client.pull("app:1")
+        site.browser.wait_for(reason, "#registries")
+    page, printed = site.browser.text("#registries"), site.daemons[2].cli("status").stdout
+    for name, reason in reasons.items():
+        assert re.search(rf"{name}.*failing for [\d.]+ s: [^\n]*{reason}", page, re.S)
+        assert re.search(rf"{name}.*failing for \d+ s: .*{reason}", printed)
 
     def error():
         return next(registry.error for registry in site.ask(GetStatus()).registries if registry.name == HOST)
