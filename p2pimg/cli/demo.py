@@ -139,7 +139,7 @@ def _show(report: Report, console: Console) -> None:
     count, registry = len(report.nodes), report.registry
     console.print(f"\nPulled {report.image}, {_mib(report.size)}. Every digest matched.\n", soft_wrap=True)
 
-    sources = _table("Where the bytes came from", "time", "registry", "swarm", "peer (HTTP)")
+    sources = _table("Where the bytes came from", "time", "registry", "swarm (torrent)", "peer (stream)")
     for node in report.nodes:
         sources.add_row(node.name, f"{node.seconds:.1f} s", *(_mib(node.received[name]) for name in SOURCES))
     total = sum(report.received.values()) or 1

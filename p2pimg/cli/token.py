@@ -19,7 +19,7 @@ def token(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
 ) -> None:
-    """Print a token for `p2pimg wait` and the status page. It can change nothing, and read no image.
+    """Print a token for `p2pimg wait` and the status page. It can't read, fetch or remove an image.
 
     Every node accepts it until it expires, or until the cluster key is replaced.
 

@@ -1,6 +1,7 @@
 """docs/options.md and docs/metrics.md say what the program does."""
 
 import re
+import socket
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -27,7 +28,9 @@ def test_every_option_is_listed_once_with_its_form_and_default():
 def test_every_metric_label_and_event_is_listed(upstream, tmp_path):
     upstream.add("app", "1", make_image([1000]))
     upstream.faults.manifest_quota = 100
-    with Daemon(tmp_path / "node", {HOST: upstream.url}) as daemon:
+    options = ["--fast-unpack", "--unpacker-socket", tmp_path / "u"]  # which adds metrics
+    unpacker = socket.create_server(str(tmp_path / "u"), family=socket.AF_UNIX)  # the start waits for one
+    with unpacker, Daemon(tmp_path / "node", {HOST: upstream.url}, options=options) as daemon:
         daemon.pull("app:1")
         families = list(text_string_to_metric_families(daemon.get("/metrics").body.decode()))
     exported = {
