@@ -4,9 +4,9 @@ A file is sent while it arrives, and only its last bytes wait for the SHA-256. I
 the response is cut short. But a hub's clients check only the size: one that then resumes would add the right
 end to its wrong beginning, and call it done.
 
-So while a response sends bytes that the SHA-256 has yet to confirm, a record holds their length and hash. The
-record is kept on disk, and goes when the response completes. A resume waits for the confirmed file, and is
-allowed only if the file begins with what the unfinished responses sent.
+So if a response begins before the SHA-256 has matched, a record holds the length and hash of all it sends.
+The record is kept on disk, and goes when the response completes. A resume waits for the confirmed file, and
+is allowed only if the file begins with what the unfinished responses sent.
 """
 
 import asyncio
@@ -64,11 +64,13 @@ class Resumes:
     async def read_whole(self, file: File) -> AsyncGenerator[Extent | bytes]:
         """All of a file, as soon as it arrives."""
         key, prefix, position = f"{file.blob.digest}/{secrets.token_hex(8)}", _Prefix(), 0
+        # Decided once: a chunk of a failed attempt may still be sent after the right file has come.
+        is_confirmed = self._files.is_held(file)
         async with aclosing(self._files.read(file, 0, file.blob.size)) as portions:
             async for portion in portions:
                 if position + _length(portion) == file.blob.size:
                     self._table.delete(key)  # the last portion comes only once the SHA-256 has matched
-                elif not self._files.is_held(file):
+                elif not is_confirmed:
                     await asyncio.to_thread(prefix.add, portion, position)
                     self._put(key, _Sent(prefix.length, prefix.hasher.digest(), time.time()))
                 yield portion
@@ -79,18 +81,21 @@ class Resumes:
         with suppress(NoRoom):
             await self._files.hold(file)
 
-    async def is_safe(self, file: File, start: int) -> bool:
-        """Whether a client that has the first `start` bytes may keep them. Call `confirm` first."""
-        records, prefix = self._records_of(file), _Prefix()
-        for sent, key in records if self._files.is_held(file) else ():
-            if sent.is_wrong:
-                continue
+    async def is_safe(self, file: File) -> bool:
+        """Whether a client may keep the beginning that it has. Call `confirm` first.
+
+        Its length says nothing: a client that was sent wrong bytes may have added others since.
+        """
+        prefix = _Prefix()
+        for sent, key in self._records_of(file):
+            if sent.is_wrong or not self._files.is_held(file):
+                return False
             await self._extend(prefix, file, sent.length)
-            if prefix.hasher.digest() == sent.hash:
-                self._table.delete(key)
-            else:
+            if prefix.hasher.digest() != sent.hash:
                 self._put(key, msgspec.structs.replace(sent, is_wrong=True))
-        return not any(0 < start <= sent.length for sent, _ in self._records_of(file))
+                return False
+            self._table.delete(key)
+        return True
 
     async def _extend(self, prefix: _Prefix, file: File, stop: int) -> None:
         if (position := prefix.length) < stop:

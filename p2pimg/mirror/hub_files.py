@@ -79,7 +79,7 @@ class FileResponder:
         resumes, size = self._models.resumes, file.blob.size
         if part and len(part) < size:
             await resumes.confirm(file)
-            if not is_resume or await resumes.is_safe(file, part.start):
+            if not is_resume or await resumes.is_safe(file):
                 return part, self._models.files.read(file, part.start, part.stop)
             part = None
         return part, resumes.read_whole(file)
