@@ -3,12 +3,18 @@
 A large file's SHA-256 is in the tree, so it is swarmed while it arrives, like a layer. A small file is listed
 only by its git hash. One elected node reads it, checks that hash, stores it, and shares its SHA-256
 in the fact `file/hf://ORG/NAME@GIT_HASH`. From then on it is a blob like any other.
+
+The cache is shared by digest, and a repository's owner writes the pointer that gives a large file's SHA-256.
+So a large file is served from a repository only once the hub has served it from there, as the fact
+`file/hf://ORG/NAME@DIGEST` records. The node that reads the file publishes that. Only for a file that came
+from elsewhere does it cost a request.
 """
 
 import asyncio
 import hashlib
 import math
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -26,7 +32,7 @@ from p2pimg.pull.knowledge import Knowledge, Question
 from p2pimg.pull.puller import Extent, Puller
 from p2pimg.upstream.hub import HubFile
 
-__all__ = ["File", "Files", "blobs_of_held_tree", "known_blobs", "small_file_key"]
+__all__ = ["File", "Files", "blobs_of_held_tree", "file_key", "known_blobs"]
 
 _MAX_SMALL_FILE = 128 << 20  # it is read into memory. The hub takes none over 10 MiB, but once did
 
@@ -37,8 +43,12 @@ class File:
     access: Access  # its repository is a `HubFile`, which tells the reader where the blob is
 
 
-def small_file_key(repository: ModelRepository, entry: Entry) -> str:
-    return f"file/{repository}@{entry.oid}"
+def file_key(repository: ModelRepository, entry: Entry) -> str:
+    return f"file/{repository}@{entry.digest or entry.oid}"
+
+
+def _served_fact(place: HubFile) -> Fact:
+    return Fact(f"file/{place}@{place.digest}", b"served")
 
 
 def known_blobs(knowledge: Knowledge, tree: Tree) -> dict[Digest, Entry]:
@@ -47,7 +57,7 @@ def known_blobs(knowledge: Knowledge, tree: Tree) -> dict[Digest, Entry]:
     for entry in tree.files:
         if entry.digest:
             known[Digest(entry.digest)] = entry
-        elif (fact := knowledge.get(small_file_key(tree.repository, entry))) and fact.value:
+        elif (fact := knowledge.get(file_key(tree.repository, entry))) and fact.value:
             known[descriptor_of(fact).digest] = entry
     return known
 
@@ -73,9 +83,10 @@ async def blobs_of_held_tree(puller: Puller, digest: Digest) -> dict[Digest, int
 class Files:
     def __init__(self, puller: Puller) -> None:
         self._puller, self._parts = puller, puller.parts
+        self._parts.upstreams.hub.on_served = self._on_served
 
     async def find(self, revision: Revision, entry: Entry) -> File:
-        place = HubFile(HUB, revision.repository.name, revision.commit, entry.path, entry.size)
+        place = HubFile(HUB, revision.repository.name, revision.commit, entry.path, entry.size, entry.digest)
         if entry.digest:
             blob = Descriptor(Digest(entry.digest), entry.size)
         else:
@@ -88,13 +99,43 @@ class Files:
     async def hold(self, file: File) -> None:
         """Returns when this node has the whole file, checked against its digest. May raise NoRoom."""
         await self._puller.hold_blob(file.access, file.blob)
+        await self._check_served(file)
 
-    def read(self, file: File, start: int, stop: int) -> AsyncGenerator[Extent | bytes]:
-        return self._puller.blobs.admission.read(file.access, file.blob, start, stop)
+    async def read(self, file: File, start: int, stop: int) -> AsyncGenerator[Extent | bytes]:
+        is_checked = False
+        async with aclosing(
+            self._puller.blobs.admission.read(file.access, file.blob, start, stop)
+        ) as portions:
+            async for portion in portions:
+                if not is_checked:  # not sooner: by now the reader of a cold file has published the answer
+                    await self._check_served(file)
+                    is_checked = True
+                yield portion
+
+    async def _on_served(self, place: HubFile) -> None:
+        if place.digest and not self._puller.knowledge.get((fact := _served_fact(place)).key):
+            await self._puller.knowledge.publish(fact)
+
+    async def _check_served(self, file: File) -> None:
+        """Raises unless the hub has served this file from this repository."""
+        place, login = file.access.repository, file.access.logins[0]
+        assert isinstance(place, HubFile)
+        if not place.digest:  # a small file was read from this repository when it was found
+            return
+        fact = _served_fact(place)
+
+        async def check() -> Fact:
+            await self._parts.upstreams.head_blob(
+                place, file.blob.digest, login, max_token_age=math.inf, likely_size=place.size
+            )
+            return fact
+
+        asker = self._puller.gate.fingerprint(login)
+        await self._puller.knowledge.need(Question(fact.key, place, math.inf, check, asker))
 
     async def _find_small(self, revision: Revision, entry: Entry, place: HubFile) -> Descriptor:
         repository, login = revision.repository, revision.access.logins[0]
-        key, name = small_file_key(repository, entry), f"{quote(entry.path)} of {repository}"
+        key, name = file_key(repository, entry), f"{quote(entry.path)} of {repository}"
         if entry.size > _MAX_SMALL_FILE:
             raise Invalid(f"{name} is over {_MAX_SMALL_FILE >> 20} MiB, and has no SHA-256 on the hub")
 

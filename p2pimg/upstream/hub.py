@@ -8,7 +8,7 @@ the token. Every method queues without limit while throttled: the caller sets th
 import asyncio
 import math
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote as percent_encode
@@ -59,6 +59,7 @@ class HubFile(ModelRepository):
     commit: str
     path: str
     size: int
+    digest: str  # empty for a small file, which is listed by its git hash
 
     @property
     def url_path(self) -> str:
@@ -78,10 +79,14 @@ class ApiAnswer:
         return match[1] if match else None
 
 
+_Witness = Callable[[HubFile], Awaitable[None]]
+
+
 class HubClient:
     def __init__(self, rules: UpstreamRules, wire: Wire, patience: Patience) -> None:
         self._rules, self._wire = rules, wire
         self._requester = Requester(rules, wire, patience)
+        self.on_served: _Witness | None = None  # hears that the hub is sending a file, before its reader does
 
     async def info(self, repository: ModelRepository, revision: str, login: Login) -> dict[str, Any]:
         """The hub gives this to anyone for a gated repository, so there it proves no access."""
@@ -116,7 +121,7 @@ class HubClient:
 
     def requester_for(self, file: HubFile) -> Requester:
         """What a `BlobStream` needs to read this file, and to resume it as it does a registry's blob."""
-        return _FileRequester(self._rules, self._wire, self._requester, file)
+        return _FileRequester(self._rules, self._wire, self._requester, file, self.on_served)
 
     async def pass_on(self, path_and_query: str, login: Login, form: bytes | None = None) -> ApiAnswer:
         """Any API call, with whatever status the hub gives it. With `form` it is a POST."""
@@ -140,10 +145,12 @@ class HubClient:
 class _FileRequester(Requester):
     """Sends a `BlobStream`'s requests to one file's URL. The hub takes its token with no exchange first."""
 
-    def __init__(self, rules: UpstreamRules, wire: Wire, shared: Requester, file: HubFile) -> None:
+    def __init__(
+        self, rules: UpstreamRules, wire: Wire, shared: Requester, file: HubFile, on_served: _Witness | None
+    ) -> None:
         super().__init__(rules, wire, shared.patience)
         self.habits = shared.habits
-        self._file = file
+        self._file, self._on_served = file, on_served
 
     async def request(
         self,
@@ -157,6 +164,12 @@ class _FileRequester(Requester):
     ) -> Granted:
         reply = await _send(self._wire, call, method, self._file.url_path, login, headers)
         await _check(reply, call, login, (200, 206, *tolerate))
+        if self._on_served and reply.status in (200, 206):
+            try:
+                await self._on_served(self._file)
+            except BaseException:
+                reply.close(keep=False)
+                raise
         return Granted(reply, None)
 
 

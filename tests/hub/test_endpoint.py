@@ -68,6 +68,18 @@ def test_a_cached_repository_is_refused_to_no_token_a_wrong_one_and_a_revoked_on
         assert token.encode() not in node.get("/metrics").body
 
 
+@pytest.mark.parametrize("refuser", ["resolve", "cdn"])
+def test_a_pointer_in_a_public_repository_does_not_unlock_a_gated_file(hub, nodes, noise, refuser):
+    files, gated, claim = {"w.bin": noise(2 * MIB)}, f"org/owner-{refuser}", f"org/claim-{refuser}"
+    hub.commit(gated, files)
+    hub.restrict(gated, "hf_owner")
+    assert ask(nodes[0].url, f"{gated}/resolve/main/w.bin", token="hf_owner").body == files["w.bin"]
+    hub.commit(claim, files)
+    hub.intercept = lambda seen: (404, {}, b"") if seen.kind == refuser else None  # it has only the pointer
+    for node, headers in zip(nodes, ({}, {"Range": "bytes=5-"}), strict=True):
+        assert ask(node.url, f"{claim}/resolve/main/w.bin", headers=headers).status == 502
+
+
 def test_a_branch_costs_one_request_per_ttl_and_a_download_keeps_its_commit(hub, nodes):
     old = hub.commit("org/moving", {"f": b"old", "same": b"same"})
     location = ask(nodes[0].url, "org/moving/resolve/main/f", "HEAD").headers["Location"]
@@ -128,6 +140,7 @@ def test_a_file_that_two_repositories_share_is_read_and_stored_once(hub, nodes, 
     for node in nodes:
         assert ask(node.url, "datasets/org/copy/resolve/main/renamed.bin").body == data
     assert hub.file_bytes == len(data)
+    assert [seen.method for seen in hub.seen if seen.kind == "resolve"] == ["GET", "HEAD"]
 
 
 def test_a_large_file_is_sent_while_it_arrives_and_a_cut_download_resumes(hub, nodes, noise):
@@ -165,6 +178,8 @@ def test_a_resume_after_wrong_bytes_starts_again_even_after_a_restart(hub, nodes
 
     answer = wait_for(resume, "the file to be read again")
     assert (answer.status, answer.body == data) == (200, True)
+    # A client that had those bytes may have added any number of right ones since.
+    assert ask(nodes[0].url, path, headers={"Range": f"bytes={4 * MIB - 1}-"}).status == 200
     assert ask(nodes[0].url, path, headers={"Range": f"bytes={MIB}-{4 * MIB}"}).body == data[MIB:]
 
 

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from dataclasses import replace
 
 from p2pimg.admin.preheat.plans import Plan, each
-from p2pimg.hub.files import known_blobs, small_file_key
+from p2pimg.hub.files import file_key, known_blobs
 from p2pimg.hub.models import Models
 from p2pimg.hub.revisions import Revision, info_key, revision_key, tree_blob
 from p2pimg.hub.tree import Entry
@@ -57,7 +57,7 @@ class HubModels:
                 grant_key(repository, gate.fingerprint(login))
                 for login in (revision.access.logins[0], ANONYMOUS)
             ),
-            *(small_file_key(repository, entry) for entry in chosen if not entry.digest),
+            *(file_key(repository, entry) for entry in chosen),
             *(source_key(Digest(entry.digest)) for entry in chosen if entry.digest),
             *(proof_key(HUB, Digest(entry.digest)) for entry in chosen if entry.digest),
         ]
