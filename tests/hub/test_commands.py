@@ -75,6 +75,14 @@ def test_a_download_is_one_pull_and_evict_refuses_its_commit_everywhere(hub, nod
     pulls = json.loads(nodes[0].cli("pulls", "--json", "hf://org/bad").stdout)["pulls"]
     assert [(pull["image"], pull["size"]) for pull in pulls] == [("hf://org/bad@main", 2 * MIB + 50)]
 
+    def rollouts():
+        status = json.loads(nodes[0].cli("status", "--json").stdout)
+        return [
+            (one["size"], one["nodes"]) for one in status["rollouts"] if one["image"] == "hf://org/bad@main"
+        ]
+
+    wait_for(lambda: rollouts() == [(2 * MIB + 50, 1)], "the download to show as a rollout")
+
     nodes[0].cli("evict", "hf://org/bad")
     assert not listed(nodes[1], "hf://org/bad")
     for node in nodes:

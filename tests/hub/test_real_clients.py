@@ -49,6 +49,7 @@ def test_revisions_datasets_listings_and_errors(hub, nodes, client, noise, versi
     first = hub.commit(name, {"f": b"first"}, "v1.0")
     hub.commit(name, {"f": b"proposed"}, "refs/pr/3")
     hub.commit(name, odd)
+    hub.commit(f"{name}-loaded", {"config.json": b'{"width": 7}', "w.bin": name.encode()})
     table = noise(2 * MIB)
     hub.commit(f"datasets/{name}", {"data/train.parquet": table, "README.md": b"#"})
     hub.commit(f"{name}-gated", {"f": b"secret"})
@@ -58,7 +59,16 @@ def test_revisions_datasets_listings_and_errors(hub, nodes, client, noise, versi
         with fs.open(f"datasets/{{name}}/data/train.parquet", block_size=1000) as file:
             file.seek(1_500_000)
             part = file.read(16).hex()
+        class Loaded(hf.ModelHubMixin):
+            def __init__(self, width): self.width = width
+            @classmethod
+            def _from_pretrained(cls, *, model_id, revision, width, **_):
+                model = cls(width)
+                model.weights = open(get(model_id, "w.bin", revision=revision)).read()
+                return model
+        loaded = Loaded.from_pretrained(name + "-loaded")
         result = dict(
+            loaded=[loaded.width, loaded.weights],
             snapshot=hf.snapshot_download(name),
             dataset=hf.snapshot_download(name, repo_type="dataset", allow_patterns="data/*"),
             texts=[open(get(name, "f", revision=r)).read() for r in ("v1.0", "refs/pr/3", {first!r})],
@@ -84,6 +94,7 @@ def test_revisions_datasets_listings_and_errors(hub, nodes, client, noise, versi
     errors = result.pop("errors")
     assert all(wanted in raised for wanted, raised in errors.items()), errors
     assert result == {
+        "loaded": [7, name],
         "texts": ["first", "proposed", "first"],
         "gated": "secret",
         "top": [f"datasets/{name}/data", f"datasets/{name}/README.md"],

@@ -18,6 +18,16 @@ pytestmark = pytest.mark.real
 
 FOLDER = CHECKOUT / "daemonset"
 EXAMPLES = sorted((FOLDER / "examples").glob("*.yaml"))
+UNPACKER_CAPABILITIES = [
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "MKNOD",
+    "SETFCAP",
+    "SYS_CHROOT",
+    "SYS_ADMIN",
+]
 EVERYTHING = {
     "clusterKey": {"existingSecret": "mine"},
     "coordinators": {"replicas": 3},
@@ -98,7 +108,8 @@ def test_the_program_accepts_what_the_chart_gives_it(values):
         volumes = {volume["name"] for volume in pod(workload).get("volumes", [])}
         for container in pod(workload).get("initContainers", []) + pod(workload)["containers"]:
             assert {mount["name"] for mount in container.get("volumeMounts", [])} <= volumes
-            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+            added = {"add": UNPACKER_CAPABILITIES} if container["name"] == "unpacker" else {}
+            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], **added}
 
 
 def test_values_reach_the_daemon():
@@ -128,9 +139,9 @@ def test_only_settings_that_need_a_restart_replace_the_pods():
     assert render({"options": {"swarm-tls": True}})["DaemonSet", ""] != before
 
 
-def test_values_that_were_saved_before_warm_pools_still_render():
+def test_values_that_were_saved_by_an_earlier_release_still_render():
     """`helm upgrade --reuse-values` leaves out the values that a release did not have."""
-    assert render({"warmPools": None, "podListener": None}) == render({})
+    assert render({"warmPools": None, "podListener": None, "fastUnpack": None}) == render({})
 
 
 def test_by_default_the_daemon_has_no_token_no_socket_and_writes_only_its_cache():

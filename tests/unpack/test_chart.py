@@ -36,7 +36,7 @@ def test_the_privileges_are_in_a_container_of_their_own_and_off_by_default():
 )
 def test_it_follows_containerds_paths_and_leaves_coordinators_alone(root, used):
     values = {"fastUnpack": {"enabled": True}, "containerd": {"root": root}, "coordinators": {"replicas": 1}}
+    assert f"--containerd-root={used}" in containers(values)["unpacker"]["args"]
     objects = render(values)
-    assert f"--containerd-root={used}" in pod(objects["DaemonSet", ""])["containers"][-1]["args"]
     [coordinators] = [item for (kind, _), item in objects.items() if kind == "Deployment"]
     assert "unpacker" not in str(coordinators)

@@ -162,7 +162,7 @@ def test_an_extractor_has_only_its_folder_its_sockets_and_file_capabilities(node
         assert "eth0" not in (about / "net/dev").read_text()
         status = dict(line.split(":", 1) for line in (about / "status").read_text().splitlines())
         assert int(status["CapPrm"], 16) == 0x8800001B
-        opened = [os.readlink(link) for link in (about / "fd").iterdir() if int(link.name) > 2]
+        opened = [os.readlink(link) for link in (about / "fd").iterdir() if link.name not in ("1", "2")]
         assert sorted(name.partition(":")[0].rpartition("/")[2] for name in opened) == [
             "confined",
             *["socket"] * 2,

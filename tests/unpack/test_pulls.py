@@ -84,6 +84,25 @@ def test_a_pull_outlasts_containerds_patience(site, nodes, slow_registry):
         assert list(pool.map(lambda node: node.pull(reference), nodes.values())) == [1] * len(nodes)
 
 
+def test_status_and_pulls_show_unpacking_as_a_stage(site, node, slow_registry):
+    reference = site.push(small_image("watched", 2 * MIB))
+
+    def states():
+        rollouts = json.loads(node.daemon.cli("status", "--json").stdout)["rollouts"]
+        return [pace["state"] for one in rollouts if one["image"] == reference for pace in one["slowest"]]
+
+    site.registry.host.shape(0.5, None)
+    with ThreadPoolExecutor(1) as pool:
+        pulled = pool.submit(node.pull, reference)
+        try:
+            wait_for(lambda: states() == ["unpacking"], "the pull to show as unpacking")
+        finally:
+            site.registry.host.shape(None, None)
+        assert pulled.result() == 1
+    [record] = json.loads(node.daemon.cli("pulls", "--json", reference).stdout)["pulls"]
+    assert record["stages"]["unpack"] > 0
+
+
 def test_two_images_that_share_layers_unpack_each_once(site, node, slow_registry):
     shared = small_image("shared", MIB, KIB).layers
     images = [Image.of([*shared, tar_layer({"own": name})]) for name in (b"one", b"two")]
