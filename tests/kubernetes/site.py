@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from p2pimg import __version__
+from tests.hub.fake_hub import FakeHub
 from tests.kubernetes import image
 from tests.kubernetes.cluster import Cluster
 from tests.lab.box import Box
@@ -33,6 +34,7 @@ class Site:
         self.registry = stack.enter_context(Registry(folder / "registry", network.add("registry")))
         private = Registry(folder / "private", network.hub, name="private.test", logins=dict([LOGIN]))
         self.private = stack.enter_context(private)
+        self.model_hub = stack.enter_context(FakeHub(self.registry.host))
         self.registry.push("pause:1", pause_image())
         with ThreadPoolExecutor(1) as pool:
             destination = f"{self.registry.address}/p2pimg:{__version__}"
@@ -54,6 +56,7 @@ class Site:
     def deploy(self, **values) -> None:
         # `other.test` has no folder and no address, so only `_default` and the mirror lead to it.
         upstreams = self.registry.upstreams | self.private.upstreams | {"other.test": self.registry.url}
+        upstreams |= self.model_hub.upstreams
         options = {"upstream": [f"{name}={url}" for name, url in upstreams.items()], "min-free": 0}
         options |= values.get("options", {})
         values |= {"image": {"repository": "registry.test/p2pimg"}, "options": options}

@@ -5,7 +5,9 @@ The tests are steps on the one cluster of conftest.py.
 
 from __future__ import annotations
 
+import json
 import re
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,9 +16,10 @@ from tests.kubernetes.site import LOGIN, NAMESPACE, NODES
 from tests.lab.client import Client
 from tests.lab.containerd import HOSTS_DIR, VERSIONS
 from tests.lab.host import LOOPBACK
-from tests.lab.images import MIB, busybox_image
+from tests.lab.images import MIB, Image, busybox_image
 from tests.lab.needs import CHECKOUT
 from tests.lab.waiting import wait_for
+from tests.unpack.layers import NET_RAW, entry, layer
 
 pytestmark = [pytest.mark.real, pytest.mark.alone, pytest.mark.timeout(900)]
 
@@ -84,7 +87,8 @@ def test_an_upgrade_in_the_middle_of_a_pull_loses_nothing(site):
         return any("deletionTimestamp" in pods[node]["metadata"] for node in ("node1", "node2"))
 
     with ThreadPoolExecutor(1) as pool:
-        upgraded = pool.submit(site.deploy, startupTaint={"key": TAINT}, maxUnavailable=2)
+        values = {"startupTaint": {"key": TAINT}, "fastUnpack": {"enabled": True}, "maxUnavailable": 2}
+        upgraded = pool.submit(site.deploy, **values)
         wait_for(stopping, "a pulling node's daemon to be replaced", interval=0.2)
         assert link.traffic().since(idle).sent < SLOW[0] * 0.9
         link.shape(60, None)
@@ -109,6 +113,39 @@ def test_the_start_up_taint_is_lifted_and_no_other(site):
 
     wait_for(lambda: TAINT not in taints(), "the taint to be lifted", timeout=90, interval=0.3)
     assert taints() == ["unrelated"]
+
+
+def test_with_fast_unpack_pods_run_and_containerd_asks_for_no_layer(site):
+    sizes = (4 * MIB, MIB)
+    base, *data = busybox_image(sizes, "fast").layers
+    # Between them, these take every capability of the unpacker's container.
+    privileged = layer(
+        entry("theirs/", tarfile.DIRTYPE, uid=7, gid=7, mode=0o2700),
+        entry("theirs/ping", uid=7, gid=7, mode=0o6755, xattrs={"security.capability": NET_RAW}),
+        entry("theirs/null", tarfile.CHRTYPE, devmajor=1, devminor=3),
+        entry("bin/.wh.vi"),
+    )
+    hidden, hiding = layer(entry("data/hidden", data=b"x")), layer(entry("data/.wh..wh..opq"))
+    image = Image.of([base, privileged, hidden, hiding, *data])
+
+    def totals(node):
+        names = "p2pimg_unpacked_layers_total", 'p2pimg_sent_bytes_total{destination="client"}'
+        return [site.metric(node, name) for name in names]
+
+    reference, before = site.registry.push("fast:1", image), {node: totals(node) for node in NODES}
+    site.start("fast", reference, NODES)
+    site.finish("fast", sizes, "fast")
+    for name, node in site.nodes.items():
+        unpacked, sent = (now - then for now, then in zip(totals(name), before[name], strict=True))
+        assert (unpacked, sent) == (5, image.config.size), name  # nodes have busybox
+        assert not {one.digest for one in image.layers[1:]} & node.content()
+    assert not any("containerd" in request.agent for request in site.registry.requests())
+    assert site.registry.counts().blob_bytes <= image.size
+
+    pod = site.daemons()["node1"]["metadata"]["name"]
+    doctor = ["exec", "--namespace", NAMESPACE, pod, "--", "p2pimg", "doctor", "--json"]
+    findings = json.loads(site.cluster.kubectl(*doctor, check=False))["findings"]
+    assert next(one for one in findings if one["check"] == "fast unpack")["message"].startswith("in effect:")
 
 
 def test_with_the_registry_stopped_a_node_starts_an_image_it_never_had(site):

@@ -3,13 +3,17 @@
 The chart is installed once. No later step may replace a pod or restart a container.
 """
 
+import hashlib
 import json
+import re
 import sys
 
 import pytest
+import yaml
 
 from tests.kubernetes.site import LOGIN, NAMESPACE, NODES
-from tests.lab.images import MIB, busybox_image
+from tests.lab.images import MIB, busybox_image, random_bytes
+from tests.lab.needs import CHECKOUT
 from tests.lab.waiting import wait_for
 
 pytestmark = [pytest.mark.real, pytest.mark.alone, pytest.mark.timeout(900)]
@@ -119,6 +123,30 @@ def test_buildah_in_a_pod_builds_on_the_cached_image_with_its_own_login(site):
     assert ended["exitCode"] == 0, output
     assert "denied" in output.lower()
     assert site.private.counts().blob_bytes == 0
+
+
+def test_the_documented_pod_gets_a_gated_model_with_its_own_token(site):
+    weights, hub = random_bytes(2 * MIB, "weights"), site.model_hub
+    hub.commit("org/gated", {"w.bin": weights})
+    hub.restrict("org/gated", "hf_reader")
+    site.cluster.kubectl("create", "secret", "generic", "hf-token", "--from-literal=token=hf_reader")
+    service = site.cluster.get(f"/api/v1/namespaces/{NAMESPACE}/services/p2pimg-pods")["spec"]["clusterIP"]
+    pod = yaml.safe_load(re.search("```yaml\n(.*?)```", (CHECKOUT / "docs/models.md").read_text(), re.S)[1])
+    script = """
+        url=$HF_ENDPOINT/org/gated/resolve/main/w.bin
+        wget -qO- --header "Authorization: Bearer $HF_TOKEN" $url | sha256sum >/dev/termination-log
+        ! wget -qO- $url >/dev/null
+    """
+    pod["metadata"]["labels"] = {"job": "model"}
+    pod["spec"]["containers"][0] |= {"image": "registry.test/before:1", "args": ["sh", "-c", script]}
+    pod["spec"] |= {
+        "nodeName": "node2",  # which runs kube-proxy
+        "restartPolicy": "Never",
+        "hostAliases": [{"ip": service, "hostnames": [MIRROR]}],
+    }
+    site.cluster.apply(pod)
+    ended = until(lambda: site.states("model")[0].get("terminated"), "the download")
+    assert (ended["exitCode"], ended["message"].split()[0]) == (0, hashlib.sha256(weights).hexdigest())
 
 
 def test_settings_change_live_and_an_earlier_image_survives_an_outage(site):
