@@ -79,8 +79,8 @@ warmPools:
   # A Service, RELEASE-wait, for `p2pimg wait` in pods. It leads to the metrics port, and opens that.
   waitService: false
 
-# A pull API for builds in pods, which serves each pod with its own login only. It listens on each node's
-# address, behind the node-local Service RELEASE-pods.
+# The Hugging Face endpoint (docs/models.md), and a pull API for builds in pods. Each pod is served with its
+# own token or login only. It listens on each node's address, behind the node-local Service RELEASE-pods.
 podListener:
   enabled: false
 
