@@ -69,6 +69,8 @@ class Downloads(dict[int, Download]):
         wanted = lowest(allowed & ~self.coming, room) & self._chunks.known
         for index, source in policy.pick(now, wanted, offers) if wanted else ():
             self._begin(now, index, source)
+            if not policy.place.parent:
+                self._stranded_since = None
         if parent := self._neighbours.get(policy.place.parent):
             self.awaited |= wanted & ~self.coming & parent.said.coming & ~offers(parent)
         self._rescue(now, policy, allowed, wanted)

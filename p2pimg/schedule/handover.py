@@ -36,9 +36,14 @@ def too_full_to_cut(count: int, reads: int, remaining: int) -> bool:
 
 
 def uplink_lags(samples: Sequence[Sample], *, shunned: bool) -> bool:
-    """Chunks must have been waiting all along: parallel ranges end theirs together, after an idle while."""
+    """Chunks must have been waiting all along: parallel ranges end theirs together, after an idle while.
+
+    Bytes must also have been leaving all along. A pause is the work of a frozen taker or a blocked port,
+    which the takers mend themselves, and says nothing of the uplink's speed.
+    """
     old, new = samples[0], samples[-1]
-    if new.backlog <= 2 or not all(sample.backlog for sample in samples):
+    paused = any(one.node_sent == later.node_sent for one, later in zip(samples, samples[2:], strict=False))
+    if paused or new.backlog <= 2 or not all(sample.backlog for sample in samples):
         return False
     sent = (new.node_sent - old.node_sent) / (new.time - old.time)
     return sent < fmean(sample.node_rate for sample in samples) * (0.7 if shunned else 0.5)

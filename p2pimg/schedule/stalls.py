@@ -22,7 +22,8 @@ class StallPolicy:
 
     def is_flowing(self, now: float, source: Neighbour, via: Via) -> bool:
         """Bytes of any blob count, since the blobs from one source take turns."""
-        return now - self._node.delivered[via].get(source.address, -t.MEMORY) < 2 * t.TICK
+        quiet = now - self._node.delivered[via].get(source.address, -t.MEMORY)
+        return quiet < 2 * t.TICK + self._piece_time()
 
     def keeps_up(self, now: float, source: Neighbour, via: Via, holders: Iterable[Neighbour]) -> bool:
         """`holders` have all that this node is taking from `source`, and could send it now."""
@@ -31,7 +32,11 @@ class StallPolicy:
 
     def patience(self, policy: Policy, address: str, *, ready: bool) -> float:
         """`ready`: the chunk is whole on a neighbour that could send it now."""
-        rate = self._node.rate
-        piece = min(self._layout.piece_size, 64 << 10) / rate if rate else 0
-        wait = policy.patience + t.ROUND_TRIPS * self._node.delay(address) + min(2 * piece, policy.patience)
+        wait = policy.patience + t.ROUND_TRIPS * self._node.delay(address) + 2 * self._piece_time()
         return wait if ready else 2 * wait + t.HOP_PATIENCE * policy.hops()
+
+    def _piece_time(self) -> float:
+        """How long one piece takes, at one download's share of the link."""
+        node, piece = self._node, min(self._layout.piece_size, 64 << 10)
+        share = node.best_rate / max(node.givers.total(), 1)
+        return min(piece / share, t.SLOWEST_PIECE) if share else 0

@@ -14,6 +14,9 @@ MESH_PATIENCE = 0.7
 ROUND_TRIPS = 4
 """Each wait also lasts this many measured round trips and event-loop lags, so overload is not a fault."""
 
+SLOWEST_PIECE = 3.0
+"""Each wait also allows for the time that a piece takes on this link, up to this much."""
+
 HOP_PATIENCE = 0.1
 """Added for each node that a chunk may still have to pass before it reaches a source that lacks it."""
 

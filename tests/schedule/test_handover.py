@@ -33,3 +33,9 @@ def test_parallel_ranges_that_end_together_do_not_cost_a_sound_reader_its_lease(
 
 def test_a_short_backlog_is_no_reason_to_hand_over():
     assert not uplink_lags(two_seconds([2] * 9, 1 / 3), shunned=True)
+
+
+def test_a_pause_in_sending_is_not_taken_for_a_slow_uplink():
+    samples = two_seconds([1, 1, 2, 2, 2, 3, 3, 3, 4], sending=1)
+    blocked = [sample._replace(node_sent=min(sample.node_sent, samples[2].node_sent)) for sample in samples]
+    assert not uplink_lags(blocked, shunned=True)
