@@ -58,7 +58,8 @@ def initial(
         "alert_mask": alerts.error | alerts.status | alerts.storage,
         "alert_queue_size": 20_000,
         **for_limits(upload_limit, download_limit),
-        "peer_dscp": dscp,  # its default is "lower effort", which some networks starve first
+        # Despite its name, libtorrent takes this for the whole TOS byte, whose top six bits are the DSCP.
+        "peer_dscp": dscp << 2,
         "allow_multiple_connections_per_ip": True,
         "connections_limit": 4000,
         "listen_queue_size": 512,
