@@ -18,7 +18,7 @@ from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.manifest import Descriptor
 from tests.importing.archives import flipped, layout, path_of, saved, tar, write
-from tests.lab.client import PullError
+from tests.lab.client import Client, PullError
 from tests.lab.daemon import Daemon, cluster
 from tests.lab.host import environment
 from tests.lab.images import MIB, Image, random_image
@@ -156,13 +156,27 @@ def site(tmp_path_factory):
     ):
         upstreams = OFFLINE | public.upstreams | private.upstreams
         upstreams["mute.test"] = f"http://127.0.0.1:{mute.getsockname()[1]}"
-        with Daemon(folder / "daemon", upstreams, options=["--cache-size", "12MiB"]) as daemon:
+        doors = {flag: f"127.0.0.1:{free_port()}" for flag in ("--pod-listen", "--public-listen")}
+        options = ["--cache-size", "12MiB", *(f"{flag}={address}" for flag, address in doors.items())]
+        with Daemon(folder / "daemon", upstreams, options=options) as daemon:
+            daemon.doors = doors
             yield daemon, public, private
 
 
 @pytest.fixture
 def daemon(site):
     return site[0]
+
+
+def test_only_the_nodes_own_clients_get_an_import(daemon, tmp_path):
+    image, name = random_image([100], "inside"), "offline.test/inside:1"
+    seed(daemon, tmp_path, name, image)
+    assert daemon.pull("inside:1").digest == image.digest
+    for address in daemon.doors.values():
+        with Client(f"http://{address}", "offline.test") as other:
+            for path in ("manifests/1", f"manifests/{image.digest}", f"blobs/{image.layers[0].digest}"):
+                assert other.request("GET", f"/v2/inside/{path}").status == 403
+    daemon.cli("cache", "rm", name)
 
 
 def test_a_registrys_tag_is_shadowed_only_by_force(site, tmp_path):

@@ -9,7 +9,7 @@ from p2pimg import config
 from p2pimg.admin.doctor.messages import Examine
 from p2pimg.demo.images import MIB
 from tests.access.site import Upstream
-from tests.admin.commands import connect
+from tests.admin.commands import connect, listed
 from tests.lab.daemon import Daemon
 from tests.lab.waiting import wait_for
 from tests.upstream.faulty import in_thread
@@ -91,6 +91,13 @@ def test_a_smaller_cache_evicts(daemon, registry):
     assert daemon.metric("p2pimg_cache_bytes") > 3 * MIB
     daemon.configure('cache-size = "2MiB"')
     wait_for(lambda: daemon.metric("p2pimg_cache_bytes") <= 2 * MIB, "the eviction")
+
+
+def test_pins_follow_keep_warm(daemon, registry):
+    registry.publish("warm:1", 100)
+    for text, pins in (('keep-warm = ["a.test/warm:1"]', ["keep-warm"]), ("", [])):
+        daemon.configure(text)
+        wait_for(lambda p=pins: [row.pins for row in listed(daemon, "a.test/warm:1")] == [p], "the pins")
 
 
 def test_a_download_limit_takes_hold(daemon, registry):
