@@ -4,7 +4,8 @@
    LEASE_TTL from its last renewal: twice that for each reader that it has been taken from, and longer while
    renewals come late or the coordinator lags. Even then renewals may only be stuck in a queue, so for GRACE
    more it passes to no node but one that is stalled or has given up on the reader.
-2. A node gets the lease only if no holder that it has not already given up on is known.
+2. A node gets the lease only if no holder that it has not already given up on is known. If the coordinator
+   still hears from one of those, it may only be busy: then the blob must first have stopped spreading.
 3. A renewal for a blob with no live lease is adopted, so a reader outlives its coordinator.
    But a reader that has lost the lease is refused, even after its successor has finished.
 4. Neighbours come from the node's own zone. A zone with no copy has one gateway, which alone reaches out.
@@ -18,6 +19,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Annotated
@@ -38,6 +40,7 @@ MEMBER_TTL = 900.0
 GATHERING = 0.1
 _CROWD = range(17, 1024)  # pullers: fewer are no burden, and more change each other's neighbours little
 _MOST_DOUBLINGS = 3
+_PULLERS_PER_SECOND = 3  # of patience with a holder that one of them has given up on
 MAX_ZONES = 64  # per blob
 MAX_ENTRIES = 500_000
 MAX_LISTED = 1024  # in one call
@@ -129,6 +132,7 @@ class _Blob:
     registry: str = ""  # the reader's
     turn_ends: float = math.inf
     turns: int = 0
+    doubted: float = -math.inf  # since when a node has wanted the lease in spite of a live holder
 
     def zone(self, name: str) -> Zone:
         if name not in self.zones:
@@ -147,6 +151,7 @@ class _Blob:
 class Leases:
     def __init__(self) -> None:
         self.readers = Renewers()
+        self.is_heard: Callable[[str], bool] = lambda node: False  # it has lately spoken to the coordinator
         self._blobs: OrderedDict[Digest, _Blob] = OrderedDict()
         self._touches = 0  # since the last expiry; each may have added entries
 
@@ -168,6 +173,9 @@ class Leases:
         local = zone.holders and zone.some_holders(avoid, 1)
         others = (other for other in blob.zones.values() if other.holders and other.some_holders(avoid, 1))
         stocked = zone if local else next(others, None)
+        if call.can_read and not (stocked or reader) and self._may_yet_spread(now, blob, zone):
+            placement.stocked = True
+            return placement
         if call.can_read and not stocked and reader in ("", node):
             blob.epoch += reader != node
             self._give(now, blob, node, call.zone)
@@ -181,6 +189,14 @@ class Leases:
         elif len(blob.zones) > 1 and (reader == node or not reader or blob.reader_zone != call.zone):
             self._reach_out(now, node, blob, zone, stocked, avoid, placement)
         return placement
+
+    def _may_yet_spread(self, now: float, blob: _Blob, zone: Zone) -> bool:
+        """The more nodes want a blob, the busier its first holders are, and the longer they are given."""
+        if not any(map(self.is_heard, zone.holders)):
+            return False
+        if now - blob.doubted > 3 * GRACE:
+            blob.doubted = now
+        return now - blob.doubted < min((len(zone.pullers) - 1) / _PULLERS_PER_SECOND, 2 * GRACE)
 
     def refresh(self, node: str, call: Join, placement: Placement) -> Placement:
         """Brings the neighbours of an early placement up to date."""
@@ -238,6 +254,8 @@ class Leases:
             self._blob(now, digest).zone(call.zone).put(now, node, holds=False)
         for digest in call.held:
             blob = self._blob(now, digest)
+            if node in blob.zone(call.zone).pullers:
+                blob.doubted = -math.inf
             blob.zone(call.zone).put(now, node, holds=True)
             if blob.reader == node:
                 blob.reader, blob.epoch, blob.rate, blob.moves, blob.turns = "", 0, 0, 0, 0

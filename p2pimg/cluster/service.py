@@ -19,6 +19,8 @@ C = TypeVar("C", bound=Call[Any])
 _Gathered = tuple[asyncio.Future[leases.Placement], str, leases.Join, leases.Placement]
 
 LOOKUP_POLL = 15.0
+_HEARD_WITHIN = 25.0  # two heartbeats, and some delay
+_LONGEST_GATHERING = 4.0
 _GATHERED_WITHIN = 0.02
 _SWEEP_EVERY = 60.0
 _FACTS_PER_NODE = 100
@@ -41,6 +43,7 @@ class Coordinator:
         self._inquests: dict[str, asyncio.Task[None]] = {}  # by the node whose link has just closed
         self._polled = asyncio.Event()
         self.leases.readers.lag = self.facts.checkers.lag = self._network.lag
+        self.leases.is_heard = self._is_heard
         self._network.on_hang_up.append(self._on_hang_up)
         coordinators.stand_ins.nominees = self.roster.in_standing_order
         handlers = self._network.handlers
@@ -95,7 +98,9 @@ class Coordinator:
         # One timer for a caller's whole batch, so that its answers leave in one message too.
         loop, moment = asyncio.get_running_loop(), int(now / _GATHERED_WITHIN)
         if moment not in self._gathering:
-            loop.call_later(leases.GATHERING, self._place_gathered, moment)
+            # A busy coordinator's crowd gathers slowly, and each passing neighbour costs a handshake.
+            wait = min(leases.GATHERING + 8 * self._network.lag(), _LONGEST_GATHERING)
+            loop.call_later(wait, self._place_gathered, moment)
         answer: asyncio.Future[leases.Placement] = loop.create_future()
         self._gathering.setdefault(moment, []).append((answer, caller, call, placement))
         return answer
@@ -105,6 +110,10 @@ class Coordinator:
         await asyncio.wait([inquest])
         answer = self._join(self._clock(), caller, call)
         return await answer if inspect.isawaitable(answer) else answer
+
+    def _is_heard(self, node: str) -> bool:
+        heard = self._network.last_heard(node)
+        return heard is not None and time.monotonic() - heard < _HEARD_WITHIN
 
     def _on_hang_up(self, peer: Hello) -> None:
         node, now = peer.address, self._clock()

@@ -112,3 +112,16 @@ def test_a_dead_holders_permit_goes_to_the_next_claim_at_once():
     assert not budget.decide(0)
     budget.holder_died(0, "boot")
     assert budget.decide(0)["next"].granted
+
+
+@pytest.mark.parametrize("heard", [True, False])
+def test_a_holder_that_one_of_a_crowd_gives_up_on_keeps_its_place_while_the_coordinator_hears_it(heard):
+    leases = Leases()
+    leases.is_heard = lambda node: heard
+    leases.announce(1000, "holder", Announce(held=[BLOB]))
+    for number in range(31):
+        leases.join(1000, f"node{number}", Join(BLOB))
+    doubt = Join(BLOB, stalled=True, avoid=["holder"])
+    assert bool(leases.join(1001, "node0", doubt).lease) is not heard
+    assert bool(leases.join(1010, "node0", doubt).lease) is not heard
+    assert leases.join(1012, "node0", doubt).lease  # nobody has got it from that holder meanwhile
