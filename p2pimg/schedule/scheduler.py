@@ -16,6 +16,7 @@ Drivers may read `chunks`, `neighbours` and `downloads`, but change them only th
 """
 
 import math
+import random
 from collections.abc import Iterable
 
 from p2pimg.oci.chunks import TINY_BLOB, Chunk, Layout, indexes, seal_of
@@ -57,6 +58,10 @@ class Scheduler:
         self._claimed = 0  # by this node's reader
         self._asked_at: float | None = -math.inf  # None while the coordinator's answer is awaited
         self._ask_again = t.REJOIN_EVERY
+        self._watched_at = -math.inf
+        self._turn = random.Random(node.address + digest).uniform(
+            0.2, 1
+        )  # so some node always asks soon
         self._has_read = False
         self._orphaned = 0  # ticks for which the neighbours are still told that the lease is free
 
@@ -253,7 +258,9 @@ class Scheduler:
             if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self.node.delay(n.address):
                 self.lost(now, n.address)
         self.downloads.check(now, self._policy)
-        if self.chunks.missing and not self.downloads and now - self.progressed_at > t.TICK:
+        is_waiting = self.chunks.missing and not self.downloads and now - self.progressed_at > t.TICK
+        if is_waiting and now - self._watched_at >= self._crowd_pause():
+            self._watched_at = now
             self._out.extend(
                 Watch(n.address) for n in self.neighbours.values() if self._policy.is_eager_for(n)
             )
@@ -395,6 +402,10 @@ class Scheduler:
             self._out.append(Drop(index))
         return window.allowed() & ~self._claimed, window.room(self._busy())
 
+    def _crowd_pause(self) -> float:
+        """Seconds that a waiting node keeps quiet. Its calls would slow the nodes that it is waiting for."""
+        return min(self.neighbours.pullers / t.ASKS_PER_SECOND, t.LONGEST_PAUSE) * self._turn
+
     def _consult(self, now: float) -> None:
         """Asks the coordinator at first, after losing a neighbour, and while nothing arrives."""
         if self._asked_at is None:
@@ -402,8 +413,7 @@ class Scheduler:
         idle, since = now - self.progressed_at, now - self._asked_at
         patience = self.downloads.stalls.patience(self._policy, self._policy.place.parent, ready=False)
         avoid = self.neighbours.avoided(now)
-        crowd = min(1 + self.neighbours.pullers / 250, 10)  # in a large swarm, another node will soon ask
-        if since > self._ask_again or (idle > t.IDLE_AFTER and since > crowd):
+        if since > self._ask_again or (idle > t.IDLE_AFTER and since > 1 + self._crowd_pause()):
             stalled = since < math.inf and idle > (t.IDLE_AFTER if avoid else patience)
             self._out.append(AskCoordinator(stalled, avoid))
             self._asked_at, self._ask_again = None, t.REJOIN_EVERY

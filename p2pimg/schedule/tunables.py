@@ -29,6 +29,12 @@ RATE_DECAY = 0.97
 IDLE_AFTER = 1.5
 """With no progress for this long, ask the coordinator again: the lease may be free."""
 
+ASKS_PER_SECOND = 10
+"""The nodes that wait for one blob ask its coordinator about this often in all. One is enough to read on."""
+
+LONGEST_PAUSE = 12.0
+"""But each asks at least this often, in case it alone has lost its neighbours."""
+
 ABANDONED_AFTER = 6.0
 """With no progress for this long, a reader stops counting on what its neighbours hold."""
 

@@ -36,7 +36,13 @@ def for_rate(rate: float, *, hurried: bool = False) -> dict[str, int]:
 
 def for_limits(upload: float, download: float) -> dict[str, int]:
     most = 2**31 - 1
-    return {"upload_rate_limit": min(int(upload), most), "download_rate_limit": min(int(download), most)}
+    return {
+        "upload_rate_limit": min(int(upload), most),
+        "download_rate_limit": min(int(download), most),
+        # Each tick wakes libtorrent, and hands out a limit's allowance. A shorter one than 100 ms would fill
+        # more of the limit, but lets bursts pass it.
+        "tick_interval": 100 if upload or download else 500,
+    }
 
 
 def initial(
@@ -69,8 +75,6 @@ def initial(
         "max_queued_disk_bytes": 32 << 20,
         "file_pool_size": 128,
         "unchoke_slots_limit": -1,
-        # A shorter tick would fill more of a rate limit, but lets bursts pass it.
-        "tick_interval": 100,
         "whole_pieces_threshold": 0,
         "initial_picker_threshold": 0,
         # Times a rate that is averaged over 5 s, and so far too low on a young connection.

@@ -20,13 +20,14 @@ from p2pimg.admin.status.totals import Counts, Totals
 from p2pimg.admin.status.transfers import REMEMBERED_FOR, LastWords, transfers_of
 from p2pimg.cluster.budgets import Budgets
 from p2pimg.cluster.wire import Call
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.chunks import Layout
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.puller import Puller
 
 MAX_CELLS = 640
-_LOOKS_PER_SECOND = 4  # a finished blob stays active for a second at least, so none is missed
+_LOOK_EVERY = 1.0  # a finished blob stays active for longer than this, so none is missed
 _MAX_SEEN = 1024
 _MAX_NOTICES = 4
 _MAX_NOTICE = 300
@@ -92,12 +93,12 @@ class Observer:
         received, second = self._parts.traffic.received, int(time.monotonic())
         counted = dict.fromkeys(SOURCES, 0)
         while True:
-            await asyncio.sleep(1 / _LOOKS_PER_SECOND - time.monotonic() % (1 / _LOOKS_PER_SECOND) + 0.002)
+            await asyncio.sleep(until_beat(_LOOK_EVERY))
             self._look()
             if changes != (changes := journal.changes):
                 self._totals.save()
                 self.last_words.tell(self._transfers())
-            if passed := int(time.monotonic()) - second:
+            if passed := round(time.monotonic()) - second:
                 second += passed
                 if second % _SAVE_EVERY < passed:
                     self._totals.save()

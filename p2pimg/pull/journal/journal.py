@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from p2pimg.cluster import wire
+from p2pimg.oci.beat import until_beat
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Invalid
 from p2pimg.pull.journal.pull import Arrival, Pull
@@ -31,8 +32,8 @@ MAX_RECORDS = 500
 MAX_MINOR_RECORDS = 200
 _MAX_OPEN = 512
 _MAX_RECENT = 32
-_LOOK_EVERY = 0.25
-_SAVE_EVERY = 2.0
+_LOOK_EVERY = 0.5
+_SAVE_EVERY = 5.0
 
 
 @dataclass
@@ -142,7 +143,7 @@ class Journal:
         try:
             while True:
                 await self._busy.wait()
-                await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(until_beat(_LOOK_EVERY))
                 self._tend()
         finally:
             for pull in list(self._open):
