@@ -11,7 +11,7 @@ from p2pimg.admin.messages import CachedImage, Changes, Holdings, ListCache, Rem
 from p2pimg.admin.patterns import Patterns, is_pattern
 from p2pimg.cli import output
 from p2pimg.cli.at_risk import list_at_risk
-from p2pimg.cli.connection import AllowAway, AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, FailIfAway, KeyFile
 from p2pimg.oci.errors import Invalid
 from p2pimg.oci.model import parse_name
 
@@ -82,7 +82,7 @@ def rm(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
-    allow_away: AllowAway = False,
+    fail_if_away: FailIfAway = False,
 ) -> None:
     """Unpin images and delete the layers that no other image needs.
 
@@ -102,7 +102,7 @@ def rm(
             output.say(f"{change.image}: freed {output.size(change.freed)} on {where}{kept}")
         if change.imported:
             output.say(f"{change.image}: the import is withdrawn from the cluster")
-    _conclude(changes, "is not held", cluster, as_json, allow_away)
+    _conclude(changes, "is not held", cluster, as_json, fail_if_away)
 
 
 @app.command()
@@ -112,7 +112,7 @@ def unpin(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
-    allow_away: AllowAway = False,
+    fail_if_away: FailIfAway = False,
 ) -> None:
     """Let images that `preheat --pin` pinned be evicted again.
 
@@ -125,14 +125,14 @@ def unpin(
     for change in [] if as_json else changes.images:
         if change.nodes:
             output.say(f"{change.image}: unpinned on {output.counted(change.nodes, 'node')}")
-    _conclude(changes, "is not pinned by preheat", cluster, as_json, allow_away)
+    _conclude(changes, "is not pinned by preheat", cluster, as_json, fail_if_away)
 
 
 def _names(images: list[str]) -> list[str]:
     return [str(parse_name(image)) for image in images]
 
 
-def _conclude(changes: Changes, lack: str, cluster: bool, as_json: bool, allow_away: bool) -> None:
+def _conclude(changes: Changes, lack: str, cluster: bool, as_json: bool, fail_if_away: bool) -> None:
     missed = [change.image for change in changes.images if not change.nodes and not change.imported]
     if as_json:
         output.print_json(changes)
@@ -142,7 +142,7 @@ def _conclude(changes: Changes, lack: str, cluster: bool, as_json: bool, allow_a
         for image in missed:
             anywhere = "any node that answers" if changes.unreachable else "any node"
             output.warn(f"{image} {lack} on {anywhere if cluster else 'this node; --cluster tries all'}")
-    output.conclude(bool(missed or changes.failed), changes.unreachable, allow_away)
+    output.conclude(bool(missed or changes.failed), changes.unreachable, fail_if_away)
 
 
 def _ago(when: float) -> str:

@@ -41,8 +41,8 @@ KeyFile = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-AllowAway = Annotated[
-    bool, Option("--allow-away", help="Exit with 0 even if some nodes are away, and were skipped.")
+FailIfAway = Annotated[
+    bool, Option("--fail-if-away", help="Exit with 1 if some nodes are away, and have yet to catch up.")
 ]
 
 _CONNECT = 5.0

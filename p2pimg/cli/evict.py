@@ -8,7 +8,7 @@ from typer import Argument, Option
 from p2pimg.admin.evict.messages import Evict, Eviction, ListEvictions, Outcome, Readmit
 from p2pimg.admin.patterns import Patterns
 from p2pimg.cli import output
-from p2pimg.cli.connection import AllowAway, AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, FailIfAway, KeyFile
 from p2pimg.cli.output import counted, say, size
 from p2pimg.oci.errors import Invalid
 from p2pimg.oci.model import parse_name
@@ -31,12 +31,12 @@ def evict(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
-    allow_away: AllowAway = False,
+    fail_if_away: FailIfAway = False,
 ) -> None:
     """Delete an image from every node's cache and runtime, and refuse its digest until --undo.
 
     A tag stands for the digest that the cluster has been serving under it. Nodes that are away obey when they
-    return. Exits with 1, and names the nodes, if any failed or are away.
+    return. Exits with 1, and names the nodes, if any failed.
 
     \b
     Examples:
@@ -60,7 +60,7 @@ def evict(
         output.print_json(outcome)
     else:
         _print_outcome(outcome, undo)
-    output.conclude(bool(outcome.failed), outcome.unreachable, allow_away)
+    output.conclude(bool(outcome.failed), outcome.unreachable, fail_if_away)
 
 
 def _print_list(evictions: list[Eviction]) -> None:

@@ -84,11 +84,9 @@ def name_troubles(what: str, troubles: Iterable[Trouble], write: Callable[[str],
         write(f"{what} {', '.join(sorted(names))}: {reason}")
 
 
-def conclude(failed: bool, skipped: Sequence[Trouble], allow_away: bool) -> None:
-    """Ends a command that changes nodes. It is not done while some node has yet to catch up."""
-    if skipped and not failed and not allow_away:
-        warn("Done only on the nodes that answer. With --allow-away, that counts as success.")
-    if failed or (skipped and not allow_away):
+def conclude(failed: bool, skipped: Sequence[Trouble], fail_if_away: bool) -> None:
+    """Ends a command that changes nodes. Nodes come and go, so by default a skipped one is no failure."""
+    if failed or (skipped and fail_if_away):
         raise typer.Exit(FAILED)
 
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from p2pimg import options
 from p2pimg.admin.messages import Heated, Heating, Preheat, Selection, Trouble
 from p2pimg.cli import output
-from p2pimg.cli.connection import AllowAway, AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, FailIfAway, KeyFile
 from p2pimg.oci.errors import Invalid, Unavailable, quote
 from p2pimg.oci.login import Login
 from p2pimg.oci.model import HUB, Model, parse_name
@@ -54,12 +54,12 @@ def preheat(
     pin_for: Annotated[
         str | None, Option(metavar="DURATION", help="Pin it for this long, such as 12h or 7d.")
     ] = None,
-    allow_away: AllowAway = False,
+    fail_if_away: FailIfAway = False,
 ) -> None:
     """Put images on every live node, or on some, from one upstream copy. Returns when they hold them.
 
     A tag is always checked with its registry first. For an hf:// model, the token is HF_TOKEN.
-    Exits with 1, and names the nodes, if any could not get an image or are away.
+    Exits with 1, and names the nodes, if any could not get an image.
 
     \b
     Examples:
@@ -92,7 +92,7 @@ def preheat(
         output.print_json(heating)
     else:
         _report(heating, "unpacked" if unpack else "held", missed)
-    output.conclude(any(image.error or image.failed for image in heating.images), missed, allow_away)
+    output.conclude(any(image.error or image.failed for image in heating.images), missed, fail_if_away)
 
 
 def parse_selection(

@@ -6,7 +6,7 @@ from typer import Argument
 
 from p2pimg.admin.messages import Purge
 from p2pimg.cli import output
-from p2pimg.cli.connection import AllowAway, AsJson, Connection, DaemonUrl, KeyFile
+from p2pimg.cli.connection import AsJson, Connection, DaemonUrl, FailIfAway, KeyFile
 from p2pimg.oci.model import parse_name
 
 app = output.new_app()
@@ -18,7 +18,7 @@ def purge(
     daemon: DaemonUrl = None,
     key_file: KeyFile = None,
     as_json: AsJson = False,
-    allow_away: AllowAway = False,
+    fail_if_away: FailIfAway = False,
 ) -> None:
     """Forget what a tag points to, or that it was missing, on every node. The next pull asks the registry.
 
@@ -37,4 +37,4 @@ def purge(
             output.say(f"{change.image} is forgotten; {output.counted(change.nodes, 'node')} knew it")
         output.name_troubles("skipped", changes.unreachable)
         output.name_troubles("failed on", changes.failed)
-    output.conclude(bool(changes.failed), changes.unreachable, allow_away)
+    output.conclude(bool(changes.failed), changes.unreachable, fail_if_away)

@@ -59,9 +59,7 @@ class Scheduler:
         self._asked_at: float | None = -math.inf  # None while the coordinator's answer is awaited
         self._ask_again = t.REJOIN_EVERY
         self._watched_at = -math.inf
-        self._turn = random.Random(node.address + digest).uniform(
-            0.2, 1
-        )  # so some node always asks soon
+        self._turn = random.Random(node.address + digest).uniform(0.2, 1)  # so some node always asks soon
         self._has_read = False
         self._orphaned = 0  # ticks for which the neighbours are still told that the lease is free
 

@@ -123,7 +123,7 @@ def test_moving_and_purging_reach_a_node_that_was_down(tmp_path):
 
         # A purge that a node makes up for must not undo an import that was made since.
         third.terminate()
-        first.cli("purge", "--allow-away", name)
+        first.cli("purge", name)
         seed(first, tmp_path, name, new)
         caught_up = third.log.read_text().count("caught up with a command")
         third.start()

@@ -153,15 +153,10 @@ def test_a_node_that_was_away_is_named_and_catches_up(daemons, registry, tmp_pat
         assert [(node.name, "will catch up" in node.reason) for node in outcome.unreachable] == [
             ("daemon2", True)
         ]
-    done = daemons[0].cli("preheat", name["unpinned"], check=False)
-    assert (done.returncode, "on 2 of 3 nodes" in done.stdout, "--allow-away" in done.stderr) == (
-        1,
-        True,
-        True,
-    )
+    assert "on 2 of 3 nodes" in daemons[0].cli("preheat", name["unpinned"]).stdout
     assert "on 2 of 2 nodes" in daemons[0].cli("preheat", "--count", "2", name["unpinned"]).stdout
-    assert daemons[0].cli("evict", name["evicted"], check=False).returncode == 1
-    assert "skipped daemon2" in daemons[0].cli("purge", "--allow-away", f"{HOST}/moved:1").stderr
+    assert daemons[0].cli("evict", "--fail-if-away", name["evicted"], check=False).returncode == 1
+    assert "skipped daemon2" in daemons[0].cli("purge", f"{HOST}/moved:1").stderr
     daemons[0].restart()  # so the orders must come from a disk
     daemons[1].kill()
     registry.counts.reset()
