@@ -5,9 +5,9 @@ bytes go by `sendfile`, which is safe here because the receiver checks what it r
 """
 
 import asyncio
-import concurrent.futures
 import logging
 import os
+import queue
 import select
 import socket
 import ssl
@@ -67,7 +67,7 @@ class StreamServer:
                 connection.settimeout(2 * wire.IDLE_FOR)  # the dialler closes first, so no request is lost
                 while True:
                     self._answer(connection, wire.Request.read(connection))
-        except (OSError, Error, concurrent.futures.CancelledError) as error:
+        except (OSError, Error) as error:
             log.debug("a stream ended", extra={"error": str(error)})
         except Exception:
             if not self._loop.is_closed():
@@ -80,8 +80,7 @@ class StreamServer:
     def _answer(self, connection: socket.socket, request: wire.Request) -> None:
         position, length = request.offset, Layout.of(request.size).length(request.chunk)
         for look in range(_LOOKS):
-            finding = asyncio.run_coroutine_threadsafe(self._supply(request), self._loop)
-            found = finding.result(wire.SILENCE)
+            found = self._find(request)
             if not look:
                 connection.sendall(wire.COMING if found else wire.REFUSED)
             if not found and not look:
@@ -96,6 +95,17 @@ class StreamServer:
                 connection.sendall(wire.SOUND if sound and not look else wire.UNSURE)
                 return
         raise ConnectionAbortedError(f"chunk {request.chunk} of {request.digest} stopped arriving")
+
+    def _find(self, request: wire.Request) -> Extent | PartialChunk | None:
+        """The coroutine is made in the event loop, so that a loop that is closing leaves none unawaited."""
+        ended: queue.SimpleQueue[asyncio.Task[Extent | PartialChunk | None]] = queue.SimpleQueue()
+        self._loop.call_soon_threadsafe(
+            lambda: self._loop.create_task(self._supply(request)).add_done_callback(ended.put)
+        )
+        try:
+            return ended.get(timeout=wire.SILENCE).result()
+        except (queue.Empty, asyncio.CancelledError):
+            raise ConnectionAbortedError("the event loop gave no answer") from None
 
     def _follow(self, connection: socket.socket, partial: PartialChunk, position: int) -> tuple[int, bool]:
         """Gives how far it got, and whether the chunk has matched its hash here."""
