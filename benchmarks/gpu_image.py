@@ -27,6 +27,7 @@ from tests.lab.images import MIB, Image, busybox_image
 from tests.lab.needs import need_program
 
 PATIENCE = 900
+_SETTLE = 3  # a lone coordinator grants no permit in its first seconds, in case an earlier life gave some
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ def start(workload: Workload, contender: str, nodes: int = 1, rate: float = 0) -
             runtime.use_mirror(where.registry.name, where.url, daemons[0].url if daemons else None)
         where.shape()
         os.sync()
+        time.sleep(_SETTLE)
         reference = f"{where.registry.name}/{IMAGE}"
 
         def pull_and_run(runtime: Containerd) -> tuple[float, float]:
