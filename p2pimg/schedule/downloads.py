@@ -125,11 +125,15 @@ class Downloads(dict[int, Download]):
         self, now: float, policy: Policy, download: Download, source: Neighbour, willing: list[Neighbour]
     ) -> None:
         holders = [n for n in willing if not source.taking & ~n.said.have]
+        is_there = lowest(source.taking, 1) & source.said.have
+        is_parent = source.address == policy.place.parent
+        if is_there and is_parent:  # it is also asked for chunks that it has yet to get
+            holders.append(source)
         if self.stalls.keeps_up(now, source, download.via, holders):
             download.since, download.late = now, False
             return
-        flowing, is_there = self._flows(now, download), lowest(source.taking, 1) & source.said.have
-        if flowing and source.address == policy.place.parent:
+        flowing = self._flows(now, download)
+        if flowing and is_parent:
             self._behind = source.address, min(download.since, self._behind[1])
         patience = self.stalls.patience(policy, source.address, ready=bool(is_there or holders))
         if (lateness := (now - download.since) / patience) > 1:

@@ -26,7 +26,7 @@ class StallPolicy:
         return quiet < 2 * t.TICK + self._piece_time()
 
     def keeps_up(self, now: float, source: Neighbour, via: Via, holders: Iterable[Neighbour]) -> bool:
-        """`holders` have all that this node is taking from `source`, and could send it now."""
+        """`holders` could send now what this node is waiting for from `source`."""
         expected = max((n.best_rate for n in holders), default=0)
         return self.is_flowing(now, source, via) and self._node.rate >= t.KEEPING_UP * expected
 
