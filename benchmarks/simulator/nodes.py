@@ -167,7 +167,8 @@ class Transfer:
 
     def _place(self, to: Placement) -> None:
         now = self.world.now
-        self.scheduler.placed(now, to.neighbours, to.sources, to.pullers, gateway=to.gateway)
+        self.scheduler.met(now, to.neighbours, to.sources, to.pullers)
+        self.scheduler.consulted(now, gateway=to.gateway)
         self.world.dirty[self] = None
         if to.lease and not self.reader and not self.completed:
             self.reader = Reader(self, now, to)

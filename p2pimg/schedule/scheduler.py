@@ -11,18 +11,18 @@ the simulator are three such drivers.
     seeds       which chunks have a torrent
     window      only on a node with no room: which chunks fit in memory
     news        what each neighbour is told
+    questions   when the coordinator is asked
 
 Drivers may read `chunks`, `neighbours` and `downloads`, but change them only through events.
 """
 
 import math
-import random
 from collections.abc import Iterable
 
 from p2pimg.oci.chunks import TINY_BLOB, Chunk, Layout, indexes, seal_of
 from p2pimg.oci.digest import Digest
 from p2pimg.schedule import tunables as t
-from p2pimg.schedule.actions import Action, AskCoordinator, Drop, Failure, Via, Watch
+from p2pimg.schedule.actions import Action, Drop, Failure, Via, Watch
 from p2pimg.schedule.chain import Chain
 from p2pimg.schedule.chunks import ChunkState
 from p2pimg.schedule.downloads import Downloads
@@ -32,10 +32,9 @@ from p2pimg.schedule.neighbours import Neighbour, Neighbours, Report
 from p2pimg.schedule.news import ORPHAN_TICKS, News, Standing
 from p2pimg.schedule.node import NodeState, Recent
 from p2pimg.schedule.policy import Place, Policy
+from p2pimg.schedule.questions import Questions
 from p2pimg.schedule.seeds import Seeds
 from p2pimg.schedule.window import Window
-
-_RETRY_COORDINATOR = 0.2
 
 
 class Scheduler:
@@ -56,10 +55,8 @@ class Scheduler:
         self._role: tuple[bool, bool] | None = None
         self._arranged_at = now
         self._claimed = 0  # by this node's reader
-        self._asked_at: float | None = -math.inf  # None while the coordinator's answer is awaited
-        self._ask_again = t.REJOIN_EVERY
+        self._questions = Questions(node.address + digest, self.neighbours)
         self._watched_at = -math.inf
-        self._turn = random.Random(node.address + digest).uniform(0.2, 1)  # so some node always asks soon
         self._has_read = False
         self._orphaned = 0  # ticks for which the neighbours are still told that the lease is free
 
@@ -98,22 +95,7 @@ class Scheduler:
 
     def consulted(self, now: float, *, gateway: bool = False) -> None:
         """The coordinator has answered or failed to, and this node has done any reading that followed."""
-        self._asked_at = now
-        if self._ask_again != _RETRY_COORDINATOR:
-            self._ask_again = t.GATEWAY_RENEWAL if gateway else t.REJOIN_EVERY
-
-    def placed(
-        self,
-        now: float,
-        near: Iterable[str],
-        sources: Iterable[str],
-        pullers: int = 0,
-        *,
-        gateway: bool = False,
-    ) -> None:
-        """`met` and `consulted` in one."""
-        self.met(now, near, sources, pullers)
-        self.consulted(now, gateway=gateway)
+        self._questions.answered(now, gateway=gateway)
 
     def met(self, now: float, near: Iterable[str], sources: Iterable[str], pullers: int = 0) -> None:
         """A coordinator has named this node's neighbours, and perhaps holders or nodes of another zone."""
@@ -152,7 +134,7 @@ class Scheduler:
             was_involved = n.said.state.eager or n.said.takes
             self._update(now, n, state)
             involved = was_involved or state.eager or state.takes or n.taking or self._policy.is_eager_for(n)
-            waiting = self._asked_at is None or self.downloads.is_in_trouble() or state.again or state.orphan
+            waiting = self._questions.is_open or self.downloads.is_in_trouble() or state.again or state.orphan
             return bool(involved or waiting or neighbours.changed)
         return True
 
@@ -162,7 +144,7 @@ class Scheduler:
             self.neighbours.lose(now, address)
             self.downloads.review(now, n)
             if n.wanted:
-                self._ask_again = _RETRY_COORDINATOR
+                self._questions.hurry()
 
     def reconnected(self, address: str) -> None:
         """Messages between this node and a peer may have been lost."""
@@ -257,7 +239,7 @@ class Scheduler:
                 self.lost(now, n.address)
         self.downloads.check(now, self._policy)
         is_waiting = self.chunks.missing and not self.downloads and now - self.progressed_at > t.TICK
-        if is_waiting and now - self._watched_at >= self._crowd_pause():
+        if is_waiting and now - self._watched_at >= self._questions.pause():
             self._watched_at = now
             self._out.extend(
                 Watch(n.address) for n in self.neighbours.values() if self._policy.is_eager_for(n)
@@ -272,7 +254,9 @@ class Scheduler:
             for index in indexes(downloads.coming & chunks.have):  # it was on disk all along
                 self._end(index)
             downloads.advance(now, policy, *self._allowance(now))
-            self._consult(now)
+            if self._questions.is_due(now, idle := now - self.progressed_at):
+                patience = downloads.stalls.patience(policy, policy.place.parent, ready=False)
+                self._out.append(self._questions.ask(now, idle, patience))
         policy.share_out(now)
         if downloads.swarm:
             self._seeds.update(now, chunks.have, filter(downloads.swarms_with, self.neighbours.values()))
@@ -355,7 +339,7 @@ class Scheduler:
         if state.large and n.local:
             self._become_mesh()
         if state.orphan:
-            self._ask_again = _RETRY_COORDINATOR
+            self._questions.hurry()
         if state.rate and n.address == self._policy.place.parent:
             self.node.saw_rate(now, state.rate)
         if (state.chunks or state.seal) and self.chunks.learn(state.chunks, state.seal):
@@ -399,19 +383,3 @@ class Scheduler:
             self.chunks.drop(index)
             self._out.append(Drop(index))
         return window.allowed() & ~self._claimed, window.room(self._busy())
-
-    def _crowd_pause(self) -> float:
-        """Seconds that a waiting node keeps quiet. Its calls would slow the nodes that it is waiting for."""
-        return min(self.neighbours.pullers / t.ASKS_PER_SECOND, t.LONGEST_PAUSE) * self._turn
-
-    def _consult(self, now: float) -> None:
-        """Asks the coordinator at first, after losing a neighbour, and while nothing arrives."""
-        if self._asked_at is None:
-            return
-        idle, since = now - self.progressed_at, now - self._asked_at
-        patience = self.downloads.stalls.patience(self._policy, self._policy.place.parent, ready=False)
-        avoid = self.neighbours.avoided(now)
-        if since > self._ask_again or (idle > t.IDLE_AFTER and since > 1 + self._crowd_pause()):
-            stalled = since < math.inf and idle > (t.IDLE_AFTER if avoid else patience)
-            self._out.append(AskCoordinator(stalled, avoid))
-            self._asked_at, self._ask_again = None, t.REJOIN_EVERY
