@@ -69,6 +69,7 @@ def _figures(outcome: scenes.Outcome, **more: float) -> results.Figures:
 # Each with the rate of its links, in Mbit/s.
 CASES = {
     "reader-killed": (40, _takeover(["reader"], "killed")),
+    "coordinating-reader-killed": (40, _takeover(["coordinating reader"], "killed")),
     "reader-and-two-frozen": (40, _takeover(["reader", "coordinator", "deputy"], "frozen")),
     "reader-slowed": (40, _takeover(["reader"], "slowed")),
     "two-others-slowed": (40, _takeover(["coordinator", "neighbour"], "slowed")),

@@ -37,14 +37,19 @@ def _outcome(site: Site, began: float, size: int, pulls, victims=()) -> Outcome:
 def takeover(
     site: Site, nodes: int, size: int, roles: list[str], fault: str, *, coordinators: int | None = None
 ) -> Outcome:
-    """The fault strikes the reader, the coordinator, its deputy or a neighbour, a third of the way in."""
+    """The fault strikes the reader, the coordinator, its deputy or a neighbour, a third of the way in.
+
+    The role "coordinating reader" makes one node both.
+    """
     image = site.push("app", size)
     daemons = by_rank(site.add(nodes), image.layers[0].digest)
     for daemon in daemons:
         daemon.peers = [other.peer_address for other in daemons[:coordinators]]
     start(daemons, peers=coordinators or nodes)
     coordinator, deputy, *_, neighbour, reader = daemons
+    reader = coordinator if "coordinating reader" in roles else reader
     cast = {"reader": reader, "coordinator": coordinator, "deputy": deputy, "neighbour": neighbour}
+    cast["coordinating reader"] = reader
     victims = [cast[role] for role in roles]
     # Links of equal speed never make up a late start, so all are ready to ask for the layer at once.
     for daemon in reversed(daemons):

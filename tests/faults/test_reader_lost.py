@@ -11,9 +11,11 @@ pytestmark = [pytest.mark.real, pytest.mark.usefixtures("transport")]
 SIZE = 16 * MIB
 
 
-@pytest.mark.parametrize("fault", ["killed", "cut off"])
-def test_another_node_resumes_where_the_reader_stopped(wired, fault):
-    outcome = takeover(wired, 4, SIZE, ["reader"], fault)
+@pytest.mark.parametrize(
+    ("role", "fault"), [("reader", "killed"), ("reader", "cut off"), ("coordinating reader", "killed")]
+)
+def test_another_node_resumes_where_the_reader_stopped(wired, role, fault):
+    outcome = takeover(wired, 4, SIZE, [role], fault)
     assert outcome.resumes == 0
     assert outcome.copies <= 1.3
     assert outcome.copies - outcome.unshared <= 1.25
