@@ -42,10 +42,12 @@ class Node:
         self.first_cell = number * world.cells_per_node
         self.bytes_read = 0
         self._received = deque([0.0], maxlen=round(1 / tunables.TICK) + 1)
+        self._sent = self._received.copy()
 
     def tick(self, now: float) -> None:
         self._received.append(self.world.links.received.item(self.number))
-        self.state.measure(now, self._received[-1] - self._received[0])
+        self._sent.append(self.world.links.sent.item(self.number))
+        self.state.measure(now, self._received[-1] - self._received[0], self._sent[-1] - self._sent[0])
         for transfer in self.transfers.values():
             transfer.tick(now)
 

@@ -94,9 +94,11 @@ class Chain:
     def credit(self, neighbour: Neighbour) -> int:
         busy_elsewhere = neighbour.local and bool(self._node.uploading - {self._digest})
         others = [n for n in self._takers if n is not neighbour]
-        # Followers that take far less than this link has carried leave the rest of it spare.
+        # Followers that take far less than an uplink has carried leave the rest of it spare. What came from
+        # the parent has crossed an uplink, but what came from an origin has not.
+        carried = max(self._node.best_sending, 0 if self._chunks.scarce else self._node.best_rate)
         taken = sum(n.said.state.rate or math.inf for n in others) if not self._chunks.missing else math.inf
-        spare = not busy_elsewhere and (not others or taken < t.KEEPING_UP * self._node.best_rate)
+        spare = not busy_elsewhere and (not others or taken < t.KEEPING_UP * carried)
         return self._chunks.all if neighbour.said.state.follows or spare else 0
 
     def pick(self, now: float, wanted: int, offers: Offers) -> list[tuple[int, Neighbour]]:

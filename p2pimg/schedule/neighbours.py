@@ -31,6 +31,11 @@ class Report:
     takes: int = 0
     credit: int = 0
 
+    @property
+    def pace(self) -> int:
+        """The rate at which the blob reaches it. A holder's rate is that of other blobs, or of none."""
+        return self.state.rate if self.needs else 0
+
     @classmethod
     def of(cls, state: State, everything: int) -> Self:
         have, scarce = to_bits(state.have) & everything, to_bits(state.scarce)

@@ -53,7 +53,7 @@ class NodeState:
         self.address, self.zone, self.transport = address, zone, transport
         self.delay, self.distance, self.large_swarm = delay, distance, large_swarm
         self.rate = 0.0  # bytes per second lately received, from anywhere
-        self.best_rate = 0.0
+        self.best_rate = self.best_sending = 0.0  # the most received and sent, forgotten slowly
         self.delivered = {via: Recent() for via in Via}  # when each peer's bytes last came
         self.blocked = Recent()  # peers whose torrents bring nothing
         self.distrusted = Recent()  # peers that keep sending corrupt chunks
@@ -66,8 +66,9 @@ class NodeState:
         self._slow, self._slow_at = "", _NEVER
         self._at_fault_at = self._fast_at = self._slow_link_at = self._measuring_until = _NEVER
 
-    def measure(self, now: float, rate: float) -> None:
-        """Event: the node has received at this rate over the last second."""
+    def measure(self, now: float, rate: float, sending: float = 0) -> None:
+        """Event: the node has received and sent at these rates over the last second."""
+        self.best_sending = max(sending, self.best_sending * t.RATE_DECAY)
         if 0 < rate <= t.FAST_RATE and rate <= self.rate:  # it has stopped rising
             self._slow_link_at = now
         self.rate, self.best_rate = rate, max(rate, self.best_rate * t.RATE_DECAY)

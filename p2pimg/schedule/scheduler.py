@@ -234,7 +234,7 @@ class Scheduler:
             self.node.backlogs[self._digest] = self.backlog() if self.neighbours.pulling() else 0
         self.neighbours.changed |= self.node.has_verdict(now) or now - self._arranged_at >= t.GOSSIP_EVERY
         for n in list(self.neighbours.values()):
-            n.best_rate = max(n.said.state.rate, n.best_rate * t.RATE_DECAY)
+            n.best_rate = max(n.said.pace, n.best_rate * t.RATE_DECAY)
             if now - n.heard_at > t.SILENT_FOR + t.ROUND_TRIPS * self.node.delay(n.address):
                 self.lost(now, n.address)
         self.downloads.check(now, self._policy)
@@ -335,7 +335,7 @@ class Scheduler:
         if state.again or not n.heard:
             self._news.repeat(n, both_ways=False)
         n.said, n.heard, n.heard_at = Report.of(state, self.chunks.all), True, now
-        n.local, n.best_rate = state.zone == self.node.zone, max(n.best_rate, state.rate)
+        n.local, n.best_rate = state.zone == self.node.zone, max(n.best_rate, n.said.pace)
         if state.large and n.local:
             self._become_mesh()
         if state.orphan:

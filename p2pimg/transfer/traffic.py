@@ -47,6 +47,7 @@ class Traffic:
         self.client_requests: Counter[tuple[str, int]] = Counter()  # kind, status
         self.up, self.down = Pacer(upload_limit), Pacer(download_limit)
         self.rate = 0.0  # bytes per second received lately, from anywhere
+        self.sending = 0.0  # and sent to other nodes
         self.uplink_idle = False  # it sends far less than its link has been seen to carry
         self._peak = 0.0
         self._swarm_received = 0
@@ -64,11 +65,11 @@ class Traffic:
         )
         self._totals.append((now, total, self.sent["swarm"] + self.sent["peer"]))
         (then, *before), (_, *after) = self._totals[0], self._totals[-1]
-        self.rate, sending = (
+        self.rate, self.sending = (
             (new - old) / max(now - then, 0.1) for old, new in zip(before, after, strict=True)
         )
-        self._peak = max(self.rate, sending, self._peak * _PEAK_DECAY)
-        self.uplink_idle = sending < self._peak / 3
+        self._peak = max(self.rate, self.sending, self._peak * _PEAK_DECAY)
+        self.uplink_idle = self.sending < self._peak / 3
         for pacer, count in ((self.up, sent), (self.down, received)):
             if pacer.charge(0) < 1:
                 pacer.charge(count)

@@ -193,7 +193,7 @@ class Transfers:
                 swarm.limit(traffic.up.rate, traffic.down.rate)
             await asyncio.sleep(until_beat(TICK))
             now = time.monotonic()
-            self._common.node.measure(now, traffic.rate)
+            self._common.node.measure(now, traffic.rate, traffic.sending)
             self._on_network_change()
             for transfer in list(self._running):
                 transfer.tick(now)

@@ -98,3 +98,15 @@ def test_a_blocked_swarm_port_costs_one_deadline_for_the_whole_layer():
     assert world.settle(60) <= t.CHAIN_PATIENCE + 4 * t.TICK
     assert world.read == 40
     assert all(node.state.delivered[Via.STREAM] for node in others)
+
+
+@pytest.mark.parametrize(("sent", "spare"), [(SLOW, False), (10 * SLOW, True)])
+def test_a_source_judges_its_uplink_by_what_it_has_sent_and_not_by_what_it_read(sent, spare):
+    world, (reader, follower, last) = gathered(3)
+    world.frozen = {follower.address}
+    feed(world, reader, 33)
+    assert not reader.chunks.missing
+    reader.state.measure(world.now, 100 * SLOW, sent)
+    neighbours = reader.scheduler.neighbours
+    neighbours[follower.address].said.state.rate = SLOW
+    assert bool(reader.scheduler._policy.credit(neighbours[last.address])) is spare
