@@ -12,6 +12,8 @@ _UNACKNOWLEDGED_MS = 15_000
 _KEEPALIVE_AFTER = 60
 _MIN_RTT = struct.Struct("148xI")  # tcpi_min_rtt in struct tcp_info, in microseconds
 _UNKNOWN = 0xFFFFFFFF
+# It has just closed, for which uvloop raises ValueError, or this is not Linux.
+_UNUSABLE = OSError, ValueError, AttributeError
 
 
 def tune(connection: Any) -> None:
@@ -19,7 +21,7 @@ def tune(connection: Any) -> None:
 
     The kernel of a slow or frozen process still acknowledges what it is sent, so such a peer keeps its link.
     """
-    with suppress(OSError, AttributeError):  # it has just closed, or this is not Linux
+    with suppress(*_UNUSABLE):
         if connection.family == socket.AF_INET6:
             connection.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, _AF21)
         connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, _AF21)
@@ -34,7 +36,7 @@ def shortest_round_trip(connection: Any) -> float:
     """In seconds, or 0 if unknown. Queues and busy processors add nothing to it."""
     try:
         (micros,) = _MIN_RTT.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size))
-    except (OSError, AttributeError, struct.error):
+    except (*_UNUSABLE, struct.error):
         return 0
     return 0 if micros == _UNKNOWN else float(micros) / 1e6
 

@@ -109,6 +109,7 @@ class Context:
             self.fail(self._bug(error))
 
     def _bug(self, error: BaseException) -> Error:
-        return Unavailable(
+        """Its clients start another transfer, which will seldom meet the same bug."""
+        return Abandoned(
             f"an internal error ({type(error).__name__}) ended {self.digest}; see the daemon's log"
         )

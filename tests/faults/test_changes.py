@@ -71,3 +71,23 @@ def test_a_bug_in_the_scheduler_is_logged_and_named(tmp_path):
             daemon.pull("app:1")
         assert "an internal error (ZeroDivisionError)" in daemon.log.read_text()
         assert "Traceback" in daemon.log.read_text()
+
+
+def test_a_bug_that_strikes_once_does_not_fail_the_pull(tmp_path):
+    patch = """
+import p2pimg.schedule.scheduler as s
+decide, struck = s.Scheduler.decide, []
+def decide_or_fail(self, now):
+    if self.chunks.have.bit_count() > 1 and not struck:
+        struck.append(now)
+        raise ValueError
+    return decide(self, now)
+s.Scheduler.decide = decide_or_fail
+"""
+    with Site(tmp_path) as site:
+        site.push("app", 8 * MIB)
+        [daemon] = site.add(1)
+        with_patch(daemon, patch)
+        daemon.start()
+        assert daemon.pull("app:1").resumes == 0
+        assert "an internal error (ValueError)" in daemon.log.read_text()
