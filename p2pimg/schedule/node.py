@@ -1,7 +1,7 @@
 """What all of a node's transfers share, since they share its link: measurements, and verdicts on peers.
 
 It also holds the rule of `--transport auto`: libtorrent carries a chunk unless the link is faster than
-FAST_RATE, the peer is further than FAR, or a torrent from that peer has lately brought nothing.
+FAST_RATE, round trips to the peer are long (FAR, SLUGGISH), or its torrents have lately brought nothing.
 """
 
 import math
@@ -88,7 +88,8 @@ class NodeState:
         if self.transport == "stream" or self.blocked.has(now, address):
             return False
         fast = now < self._measuring_until or now - self._fast_at < t.MEMORY
-        return self.transport == "torrent" or not (fast or self.distance(address) > t.FAR)
+        far = self.distance(address) > t.FAR or self.delay(address) > t.SLUGGISH
+        return self.transport == "torrent" or not (fast or far)
 
     def strike(self, now: float, address: str) -> None:
         """A peer has sent a corrupt chunk."""

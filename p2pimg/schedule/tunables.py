@@ -115,6 +115,9 @@ FAST_RATE = 32 << 20
 FAR = 0.01
 """Above this round trip, a torrent's new connection for each chunk spends its life in slow start."""
 
+SLUGGISH = 2.0
+"""The same for answers that wait for a starved node. A torrent needs several before each chunk can begin."""
+
 LARGE_CHUNK = 16 << 20
 """A chunk so large that, until a rate has been measured, a wrong guess for libtorrent would cost seconds."""
 

@@ -32,6 +32,11 @@ def test_libtorrent_carries_whatever_it_can_keep_up_with(transport, rates, dista
     assert node.prefers_torrent(1001, "peer") is torrent
 
 
+@pytest.mark.parametrize(("delay", "torrent"), [(0.5, True), (4, False)])
+def test_a_starved_peer_is_spared_a_torrents_round_trips(delay, torrent):
+    assert NodeState("me", delay=lambda peer: delay).prefers_torrent(1000, "peer") is torrent
+
+
 def gathered(count, transport="stream", chunks=40):
     """A chain that has begun to move, in order from its reader."""
     world = World(1, chunks)
