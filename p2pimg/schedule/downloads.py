@@ -50,7 +50,8 @@ class Downloads(dict[int, Download]):
         return n.local and bool(self.swarm) and n.said.state.swarm == self.swarm
 
     def by_torrent(self, now: float, n: Neighbour) -> bool:
-        return self.swarms_with(n) and self._node.prefers_torrent(now, n.address)
+        in_mesh = self._neighbours.pullers > self._node.large_swarm or n.said.state.large
+        return self.swarms_with(n) and self._node.prefers_torrent(now, n.address, in_mesh=in_mesh)
 
     def is_in_trouble(self) -> bool:
         return self._stranded_since is not None or any(d.late or not d.source for d in self.values())

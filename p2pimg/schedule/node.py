@@ -84,11 +84,11 @@ class NodeState:
         if chunk_size >= t.LARGE_CHUNK and now - self._slow_link_at > t.MEMORY:
             self._measuring_until = now + t.MEASURE_FOR
 
-    def prefers_torrent(self, now: float, address: str) -> bool:
+    def prefers_torrent(self, now: float, address: str, *, in_mesh: bool = False) -> bool:
         if self.transport == "stream" or self.blocked.has(now, address):
             return False
         fast = now < self._measuring_until or now - self._fast_at < t.MEMORY
-        far = self.distance(address) > t.FAR or self.delay(address) > t.SLUGGISH
+        far = self.distance(address) > t.FAR or (not in_mesh and self.delay(address) > t.SLUGGISH)
         return self.transport == "torrent" or not (fast or far)
 
     def strike(self, now: float, address: str) -> None:

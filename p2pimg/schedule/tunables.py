@@ -116,7 +116,8 @@ FAR = 0.01
 """Above this round trip, a torrent's new connection for each chunk spends its life in slow start."""
 
 SLUGGISH = 2.0
-"""The same for answers that wait for a starved node. A torrent needs several before each chunk can begin."""
+"""The same for answers that wait for a starved node. A torrent needs several before each chunk can begin.
+Down a chain they add up. A mesh waits for many at once, and its many streams would add TLS handshakes."""
 
 LARGE_CHUNK = 16 << 20
 """A chunk so large that, until a rate has been measured, a wrong guess for libtorrent would cost seconds."""

@@ -34,7 +34,9 @@ def test_libtorrent_carries_whatever_it_can_keep_up_with(transport, rates, dista
 
 @pytest.mark.parametrize(("delay", "torrent"), [(0.5, True), (4, False)])
 def test_a_starved_peer_is_spared_a_torrents_round_trips(delay, torrent):
-    assert NodeState("me", delay=lambda peer: delay).prefers_torrent(1000, "peer") is torrent
+    node = NodeState("me", delay=lambda peer: delay)
+    assert node.prefers_torrent(1000, "peer") is torrent
+    assert node.prefers_torrent(1000, "peer", in_mesh=True)
 
 
 def gathered(count, transport="stream", chunks=40):
