@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Generic, Self, TypeVar
 
 import psutil
@@ -14,6 +14,21 @@ import psutil
 from tests.lab.process import Process
 
 T = TypeVar("T")
+
+
+@contextmanager
+def ahead_of_others() -> Iterator[None]:
+    """This thread, and those that it starts in the block, never wait for the processes that they watch.
+
+    Beside a hundred busy daemons, a meter would otherwise look far too seldom, and a fault strike too late.
+    """
+    usual = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(PermissionError):  # some containers allow it not even to root
+        os.sched_setscheduler(0, os.SCHED_RR, os.sched_param(1))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, *usual)
 
 
 class Sampler(Generic[T]):

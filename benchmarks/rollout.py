@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from benchmarks import results, troubles
 from benchmarks.contenders import CONTENDERS, Entry
-from benchmarks.meters import MachineLoad, Sampler, Usage
+from benchmarks.meters import MachineLoad, Sampler, Usage, ahead_of_others
 from benchmarks.results import Figures
 from benchmarks.scenario import SIX_LAYERS, Scenario, Site, site
 from tests.lab.daemon import Daemon
@@ -24,7 +24,7 @@ from tests.lab.images import GIB, MIB
 from tests.lab.network import Traffic
 
 RATE_WINDOW = 2
-"""Seconds over which a node's peak rate is taken."""
+"""Seconds over which a node's peak rate is taken. It is longer with more than 16 nodes."""
 
 
 def measure(scenario: Scenario, contender: str, name: str) -> Figures:
@@ -87,10 +87,12 @@ def _watch(where: Site, entry: Entry) -> Figures:
 
     received_before, crossed_before = received(), crossed()
     registry_before = where.registry_node.traffic()
+    interval = max(1, scenario.nodes / 8)  # of meters that look at every node
     with (
+        ahead_of_others(),
         Sampler(where.registry.open_connections, 0.25) as connections,
-        Sampler(lambda: [node.traffic() for node in where.nodes], RATE_WINDOW) as links,
-        Usage(entry.processes, interval=max(1, scenario.nodes / 16)) as usage,
+        Sampler(lambda: [node.traffic() for node in where.nodes], max(RATE_WINDOW, interval)) as links,
+        Usage(entry.processes, interval) as usage,
         MachineLoad() as machine,
     ):
         pulls = entry.run()

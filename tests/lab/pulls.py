@@ -63,6 +63,9 @@ class Pulls:
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         text=True,
+                        # Linux may share the processors out by session. In this one, all clients together
+                        # would get as much as a single daemon.
+                        start_new_session=True,
                     )
                 self._clients.append(stack.enter_context(process))
                 stack.callback(process.kill)
