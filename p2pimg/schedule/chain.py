@@ -24,7 +24,7 @@ from p2pimg.schedule.policy import Offers, Place
 
 
 class Chain:
-    patience = t.CHAIN_PATIENCE
+    patience, queue = t.CHAIN_PATIENCE, 0
 
     def __init__(self, digest: str, node: NodeState, chunks: ChunkState, neighbours: Neighbours) -> None:
         self.place = Place()

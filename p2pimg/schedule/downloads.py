@@ -87,8 +87,9 @@ class Downloads(dict[int, Download]):
             ]
             for index in indexes(source.taking):
                 self._check(now, policy, self[index], source, willing)
-        stuck = {d.source.address for d in self.values() if d.source and not self._flows(now, d)}
-        self._out.extend(map(Watch, sorted(stuck)))
+        # In a mesh, downloads often stand still for a moment behind a source's queue.
+        suspect = [d for d in self.values() if not self._flows(now, d) and (d.late or not policy.queue)]
+        self._out.extend(map(Watch, sorted({d.source.address for d in suspect if d.source})))
 
     def is_flowing(self, now: float, chunks: int) -> bool:
         return any(self._flows(now, self[index]) for index in indexes(chunks & self.coming))
@@ -140,7 +141,8 @@ class Downloads(dict[int, Download]):
         if (lateness := (now - download.since) / patience) > 1:
             download.late = True
             if is_there and download.via is Via.TORRENT and not flowing:
-                self._node.blocked.note(source.address, now + t.MEMORY)
+                if self.stalls.quiet_for(now, source, Via.TORRENT) > self._queue_time(policy):
+                    self._node.blocked.note(source.address, now + t.MEMORY)
             elif is_there:
                 policy.on_late(now, source, lateness)
 
@@ -189,7 +191,8 @@ class Downloads(dict[int, Download]):
     def _resume(self, now: float, policy: Policy, index: int, download: Download) -> None:
         old, flowing = download.source, self._flows(now, download)
         # Taking a chunk without credit delays all who depend on its giver, so slowness is not reason enough.
-        overdue = not flowing and now - download.since > self.stalls.patience(policy, "", ready=not old)
+        waited = now - download.since - (self._queue_time(policy) if old else 0)
+        overdue = not flowing and waited > self.stalls.patience(policy, "", ready=not old)
         torrent_failed = download.via is Via.TORRENT and not flowing
         new = self._holder(policy, index, need_credit=not overdue, but=None if torrent_failed else old)
         if new:
@@ -211,10 +214,14 @@ class Downloads(dict[int, Download]):
         self._stranded_since = now if self._stranded_since is None else self._stranded_since
         waited = now - self._stranded_since
         if waited > self.stalls.patience(policy, policy.place.parent, ready=True):
+            waited -= self._queue_time(policy)
             overdue = waited > self.stalls.patience(policy, policy.place.parent, ready=False)
             for index in indexes(lowest(stranded, t.PIPELINE) & wanted & ~self.coming):
                 if holder := self._holder(policy, index, need_credit=not overdue):
                     self._begin(now, index, holder)
+
+    def _queue_time(self, policy: Policy) -> float:
+        return self.stalls.queue_time(policy, self._neighbours.values())
 
     def _holder(
         self, policy: Policy, index: int, *, need_credit: bool, but: Neighbour | None = None

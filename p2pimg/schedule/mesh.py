@@ -20,7 +20,7 @@ from p2pimg.schedule.policy import Offers, Place
 
 
 class Mesh:
-    patience = t.MESH_PATIENCE
+    patience, queue = t.MESH_PATIENCE, t.MESH_QUEUE
     place = Place()
 
     def __init__(self, digest: str, node: NodeState, chunks: ChunkState, neighbours: Neighbours) -> None:

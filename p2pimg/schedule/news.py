@@ -1,7 +1,8 @@
 """What each neighbour is told, and when.
 
 News leaves at once if the neighbour can act on it: a change in how the two stand to each other, or a chunk
-that it is waiting for. The rest waits for a tick, and longer if the neighbour is only a reserve.
+that it is waiting for. The rest waits for a tick, and longer if the neighbour is only a reserve. In a mesh,
+only a source needs to hear of every chunk, and the others just of those that they could take.
 """
 
 import math
@@ -89,7 +90,7 @@ class News:
             if (
                 terms != told.terms
                 or self._is_awaited(n, told, credit, own.live)
-                or (ticked and self._is_due(now, n, told))
+                or (ticked and self._is_due(now, n, told, in_mesh=own.large))
             ):
                 state = self._state(now, n, told, own, credit)
                 state.follows, state.eager, (state.shuns, state.redirect) = follows, eager, verdict
@@ -100,6 +101,8 @@ class News:
     def _is_awaited(self, n: Neighbour, told: _Told, credit: int, live: int) -> bool:
         said, state, chunks, downloads = n.said, n.said.state, self._chunks, self._downloads
         if downloads.asking & n.taking & ~told.asking or live & ~told.live & said.takes:
+            return True
+        if state.large and n.taking & ~told.taking & said.scarce:  # or the source would grant it to another
             return True
         if downloads.awaited & said.coming & ~told.awaited:
             return True
@@ -116,16 +119,15 @@ class News:
         fresh |= whole & (to_bits(state.awaits) if state.streams else ~said.coming)
         return bool(fresh & said.needs or self._unlisted(n, told) & offer)
 
-    def _is_due(self, now: float, n: Neighbour, told: _Told) -> bool:
+    def _is_due(self, now: float, n: Neighbour, told: _Told, *, in_mesh: bool) -> bool:
         said, quiet = n.said, now - told.at
         if quiet >= (t.REPEAT_EVERY if said.state.streams else t.KEEP_ALIVE):
             told.listed = 0
             return True
-        changed = (told.have, told.coming, told.taking) != (
-            self._chunks.have,
-            self._downloads.coming,
-            n.taking,
-        )
+        moved = told.have ^ self._chunks.have | told.coming ^ self._downloads.coming
+        if in_mesh and said.state.streams and not said.scarce:  # the rest goes along with the next offer
+            return bool(moved & (said.needs & ~said.coming | said.takes) or told.taking != n.taking)
+        changed = bool(moved) or told.taking != n.taking
         involved = said.state.eager or said.takes or n.taking or told.taking or said.scarce
         return (changed or bool(self._unlisted(n, told))) and bool(involved or quiet >= t.GOSSIP_EVERY)
 

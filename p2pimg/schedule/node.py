@@ -52,6 +52,7 @@ class NodeState:
         """`delay` gives the seconds that an answer from a peer lately takes, `distance` the least it can."""
         self.address, self.zone, self.transport = address, zone, transport
         self.delay, self.distance, self.large_swarm = delay, distance, large_swarm
+        self.tick = t.TICK  # seconds between ticks, which an overloaded node stretches
         self.rate = 0.0  # bytes per second lately received, from anywhere
         self.best_rate = self.best_sending = 0.0  # the most received and sent, forgotten slowly
         self.delivered = {via: Recent() for via in Via}  # when each peer's bytes last came

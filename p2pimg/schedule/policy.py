@@ -26,6 +26,7 @@ class Place(NamedTuple):
 
 class Policy(Protocol):
     patience: float  # the least wait for a source that holds the chunk
+    queue: int  # chunks that a source may rightly send to others before it gives this node credit
     place: Place
 
     def arrange(self, now: float) -> list[str]:

@@ -241,9 +241,7 @@ class Scheduler:
         is_waiting = self.chunks.missing and not self.downloads and now - self.progressed_at > t.TICK
         if is_waiting and now - self._watched_at >= self._questions.pause():
             self._watched_at = now
-            self._out.extend(
-                Watch(n.address) for n in self.neighbours.values() if self._policy.is_eager_for(n)
-            )
+            self._out.extend(Watch(n.address) for n in self.neighbours.values() if self._depends_on(n))
 
     # Decisions
 
@@ -311,6 +309,10 @@ class Scheduler:
         actions = self._out.copy()
         self._out.clear()
         return actions
+
+    def _depends_on(self, n: Neighbour) -> bool:
+        """In a mesh a chunk can come by any neighbour, so only a source is worth a ping."""
+        return bool(n.said.scarce or not n.heard) if self.large else self._policy.is_eager_for(n)
 
     def _new_policy(self) -> Policy:
         shape = Mesh if self.large or self.chunks.layout.size <= TINY_BLOB else Chain

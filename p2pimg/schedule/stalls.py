@@ -20,10 +20,12 @@ class StallPolicy:
     def __init__(self, node: NodeState, layout: Layout) -> None:
         self._node, self._layout = node, layout
 
-    def is_flowing(self, now: float, source: Neighbour, via: Via) -> bool:
+    def quiet_for(self, now: float, source: Neighbour, via: Via) -> float:
         """Bytes of any blob count, since the blobs from one source take turns."""
-        quiet = now - self._node.delivered[via].get(source.address, -t.MEMORY)
-        return quiet < 2 * t.TICK + self._piece_time()
+        return now - self._node.delivered[via].get(source.address, -t.MEMORY)
+
+    def is_flowing(self, now: float, source: Neighbour, via: Via) -> bool:
+        return self.quiet_for(now, source, via) < 2 * self._node.tick + self._piece_time()
 
     def keeps_up(self, now: float, source: Neighbour, via: Via, holders: Iterable[Neighbour]) -> bool:
         """`holders` could send now what this node is waiting for from `source`."""
@@ -33,7 +35,13 @@ class StallPolicy:
     def patience(self, policy: Policy, address: str, *, ready: bool) -> float:
         """`ready`: the chunk is whole on a neighbour that could send it now."""
         wait = policy.patience + t.ROUND_TRIPS * self._node.delay(address) + 2 * self._piece_time()
+        wait += self._node.tick - t.TICK
         return wait if ready else 2 * wait + t.HOP_PATIENCE * policy.hops()
+
+    def queue_time(self, policy: Policy, neighbours: Iterable[Neighbour]) -> float:
+        """How much longer than its patience a node waits before it takes a chunk without credit."""
+        rate = max(self._node.best_rate, *(n.best_rate for n in neighbours), 1)
+        return policy.queue * min(self._layout.chunk_size / rate, t.SLOWEST_CHUNK)
 
     def _piece_time(self) -> float:
         """How long one piece takes, at one download's share of the link."""

@@ -69,7 +69,7 @@ MAX_NEIGHBOURS = 64
 GOSSIP_EVERY = 2.0
 """News for a neighbour that is only a reserve waits this long."""
 
-REPEAT_EVERY = 10.0
+REPEAT_EVERY = 20.0
 """Unchanged news is repeated this often, in case it was lost."""
 
 KEEP_ALIVE = 0.9
@@ -106,6 +106,13 @@ BLOBS_PER_SOURCE = 2
 
 GRANTS = 2
 """Scarce chunks that a mesh's source promises one neighbour at once: one on the wire, and the next."""
+
+MESH_QUEUE = 6 * GRANTS
+"""So many chunks may be queued at a mesh's source for its six neighbours. A node lets that many pass before
+it takes one without credit. If all did so sooner, the source would send each of them a copy."""
+
+SLOWEST_CHUNK = 2.0
+"""For that wait, a chunk is taken to need this long at most, and this long while no rate is known."""
 
 # Carriers
 

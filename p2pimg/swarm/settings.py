@@ -88,6 +88,6 @@ def initial(
         "min_reconnect_time": 1,  # a source that had to start its torrent again is soon back
         "max_failcount": 5,
         "peer_connect_timeout": 5,
-        "handshake_timeout": 5,
+        "handshake_timeout": 30,  # the scheduler gives up sooner, unless it knows the peer to be starved
         "stop_tracker_timeout": 0,
     }
