@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from p2pimg.oci import beat
 from tests.lab import process
 from tests.lab.daemon import Daemon
 from tests.lab.network import Network
@@ -33,6 +34,11 @@ def transport(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -
 def network() -> Iterator[Network]:
     with Network() as made:
         yield made
+
+
+@pytest.fixture(autouse=True)
+def _forget_lag_of_earlier_tests(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(beat, "_usual_lag", 0.0)
 
 
 @pytest.hookimpl(wrapper=True)

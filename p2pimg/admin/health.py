@@ -49,7 +49,7 @@ class Health:
                 if not pool or pool.done():
                     self._stuck["disk access"] = 0
                     pool = loop.run_in_executor(None, bool)  # fails to return once every thread hangs
-                await asyncio.sleep(until_beat(2))
+                await asyncio.sleep(until_beat(2, stretch=False))
         finally:
             stop.set()
 

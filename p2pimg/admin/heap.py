@@ -6,12 +6,14 @@ glibc keeps each thread's freed buffers for that thread, so the heap would creep
 import asyncio
 import ctypes
 
-_EVERY = 5.0
+from p2pimg.oci.beat import until_beat
+
+_EVERY = 4.0
 
 
 async def keep_trimmed() -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries have none
     while True:
-        await asyncio.sleep(_EVERY)
+        await asyncio.sleep(until_beat(_EVERY))
         if trim:
             await asyncio.to_thread(trim, ctypes.c_size_t(0))

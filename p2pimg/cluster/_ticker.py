@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from p2pimg.cluster._timing import Peak
-from p2pimg.oci.beat import until_beat
+from p2pimg.oci.beat import note_lag, until_beat
 
 
 class Ticker:
@@ -32,7 +32,7 @@ class Ticker:
         """The same, unless it is roused. Gives the seconds, less any stall, and whether it was."""
         self._roused.clear()
         began = time.monotonic()
-        self._due = began + (wait := until_beat(period))
+        self._due = began + (wait := until_beat(period, stretch=False))
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 await self._roused.wait()
@@ -42,3 +42,4 @@ class Ticker:
     def _note_lag(self) -> None:
         now = time.monotonic()
         self._lag.add(now, now - self._due)
+        note_lag(now - self._due)

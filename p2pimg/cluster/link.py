@@ -28,7 +28,7 @@ TICK = 0.5
 SILENCE = 5  # ticks that a prompt peer of an unloaded node is given to answer a ping
 REST = 24  # ticks between the pings of an idle link: just more than between heartbeats, which do as well
 _WATCHED_FOR = 3  # ticks
-_TIMED_EVERY = 4.0  # seconds between the pings that ride along
+_TIMED_EVERY = 8.0  # seconds between the pings that ride along
 _PING_ID = -1
 _PING = wire.encode(wire.Ping())
 
@@ -55,8 +55,10 @@ class Link(_Channel):
         self._silent = 0
         self._pinged = 0  # ticks for which an answer has been due
         self._watched = 0
+        self._in_doubt = False  # at the last tick
         self._ping_sent: float | None = None  # of the one that is unanswered
         self._timed = time.monotonic()
+        self._distance = self._measured = 0.0
 
     async def run(
         self, connect: Callable[[], Awaitable[tuple[Socket, Hello]]], up: Callable[[], None]
@@ -107,7 +109,9 @@ class Link(_Channel):
         return bool(self._waiting or self.watchers or self._watched)
 
     def distance(self) -> float:
-        return _sockets.shortest_round_trip(self._connection)
+        if not self._distance or time.monotonic() - self._measured >= _TIMED_EVERY:
+            self._distance, self._measured = _sockets.shortest_round_trip(self._connection), time.monotonic()
+        return self._distance
 
     def saw_life(self, boot: str) -> None:
         """The peer has spoken on its own link. That is as good as a ping, unless an answer is awaited."""
@@ -121,11 +125,13 @@ class Link(_Channel):
         """
         self.idle = 0 if self._needed else self.idle + ticks
         self._watched = max(self._watched - 1, 0)
-        in_doubt = self.idle == 0 or (self._unconfirmed and self.idle < 4)
+        was_in_doubt, self._in_doubt = self._in_doubt, self.idle == 0 or (self._unconfirmed and self.idle < 4)
+        # Ticks are far apart on an overloaded node. Answers are then always late, and pings add to that.
+        is_urgent = self._in_doubt and (was_in_doubt or ticks == 1)
         self._silent += ticks
         if self._pinged:
             self._pinged += 1
-        elif self._silent >= (2 if in_doubt else rest):
+        elif self._silent >= (2 * ticks if is_urgent else rest):
             self._pinged = 1
             self._ping()
         if self._queue:
@@ -142,9 +148,14 @@ class Link(_Channel):
         self.idle, self._unconfirmed = 0, True
         self.on_use()
 
-    def tell(self, call: Call[Any], *, can_wait: bool = False) -> None:
-        """A call that `can_wait` leaves with the next one, or at the next tick."""
-        self.doubt()
+    def tell(self, call: Call[Any], *, can_wait: bool = False, confirm: bool = True) -> None:
+        """A call that `can_wait` leaves with the next one, or at the next tick.
+
+        With `confirm`, a ping follows unless the peer speaks, so that a frozen one is soon found out.
+        """
+        self.idle = 0
+        if confirm or can_wait:
+            self.doubt()
         self._time_round_trip()
         (self._enqueue if can_wait else self._send)(0, type(call).__name__, wire.encode(call))
 

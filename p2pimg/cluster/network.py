@@ -26,6 +26,7 @@ from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.link import REST, SILENCE, TICK, Link
 from p2pimg.cluster.wire import Call, Hello, Ping, Unreachable
 from p2pimg.oci.address import Address
+from p2pimg.oci.beat import stretched
 from p2pimg.oci.errors import Error
 
 __all__ = ["UNPLACED", "Network", "is_loopback"]
@@ -131,12 +132,12 @@ class Network(Endpoint):
         except TimeoutError:
             raise Unreachable(f"peer {address}: no answer within {timeout:g} s") from None
 
-    def tell(self, address: str, call: Call[Any], *, can_wait: bool = False) -> None:
+    def tell(self, address: str, call: Call[Any], *, can_wait: bool = False, confirm: bool = True) -> None:
         """Best effort. Only for calls whose handlers do not wait."""
         if address in self.own:
             self.handlers.start(call, self.address)
         elif address not in self.down:
-            self.dial(address).tell(call, can_wait=can_wait)
+            self.dial(address).tell(call, can_wait=can_wait, confirm=confirm)
 
     def dial(self, address: str) -> Link:
         link = self.links.get(address)
@@ -199,13 +200,13 @@ class Network(Endpoint):
                 if link.at_rest:
                     link.tick(self._rest(), ticks=round(seconds / TICK))
         await self._ticker.sleep(TICK)
-        return 1
+        return round(stretched(TICK) / TICK)
 
     def _rest(self) -> int:
         return min(max(REST, len(self.links)), _IDLE_TICKS)  # about two idle pings a second in all
 
     def _tick(self, ticks: int = 1) -> None:
-        now, lag, rest = time.monotonic(), self.lag(), self._rest()
+        now, lag, rest, period = time.monotonic(), self.lag(), self._rest(), stretched(TICK)
         # Nodes often fail together. Finding out now spares a pull a wait for each in turn.
         failing = any(link.overdue for address, link in self.links.items() if address in self.keep)
         for address, link in list(self.links.items()):
@@ -213,14 +214,14 @@ class Network(Endpoint):
                 continue
             if address in self._dialling:
                 self._dialling[address] += 1
-                if self._dialling[address] >= SILENCE + allowance(self._handshake.at(now), lag) / TICK:
+                if self._dialling[address] >= SILENCE + allowance(self._handshake.at(now), lag) / period:
                     self._count_silent(link, _NO_ANSWER)
                 continue
             if address in self.keep and (failing or address in self._unsteady):
                 link.doubt()
             # The estimate is taken as of when the silence began, since it fades while that lasts.
-            round_trip = link.round_trip.at(now - link.unanswered * TICK)
-            if not link.tick(rest, int(allowance(round_trip, lag) / TICK), ticks):
+            round_trip = link.round_trip.at(now - link.unanswered * period)
+            if not link.tick(rest, int(allowance(round_trip, lag) / period), ticks):
                 self._count_silent(link, _SILENT)
             if link.unanswered > _SILENT_TICKS or (link.idle > _IDLE_TICKS and address not in self.keep):
                 link.fail("the link was idle")
@@ -254,7 +255,7 @@ class Network(Endpoint):
         was = self.is_down(address), self.is_steady(address)
         if self.down.pop(address, None):
             log.info("a peer answers again", extra={"peer": address})
-        if silent_ticks > SILENCE + allowance(0, self.lag()) / TICK:
+        if silent_ticks > SILENCE + allowance(0, self.lag()) / stretched(TICK):
             self._probation.setdefault(address, Probation()).begin(time.monotonic())
             self._unsteady.add(address)
         if was != (self.is_down(address), self.is_steady(address)):

@@ -244,7 +244,8 @@ class Transfer:
         for action in actions:
             match action:
                 case Tell(address, state):
-                    network.tell(address, state)
+                    # In a mesh, a frozen neighbour holds up only a source and those who take from it.
+                    network.tell(address, state, confirm=not state.large or bool(state.scarce))
                 case Fetch(index, address, via):
                     self._rates.asked(time.monotonic(), address)
                     self._hurry(index, address, via)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol, Self
 
-from p2pimg.oci.beat import until_beat
+from p2pimg.oci.beat import stretched, until_beat
 from p2pimg.oci.chunks import TINY_BLOB
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Corrupt, NotFound, Unavailable
@@ -193,6 +193,7 @@ class Transfers:
                 swarm.limit(traffic.up.rate, traffic.down.rate)
             await asyncio.sleep(until_beat(TICK))
             now = time.monotonic()
+            self._common.node.tick = stretched(TICK)
             self._common.node.measure(now, traffic.rate, traffic.sending)
             self._on_network_change()
             for transfer in list(self._running):

@@ -76,3 +76,17 @@ def test_dead_members_are_dialled_a_few_at_a_time_and_each_in_turn():
         dialling.clear()
     assert [len(dialled) for dialled in rounds] == [12] * 4
     assert set().union(*rounds) == set(network.down)
+
+
+def test_news_that_needs_no_confirming_is_not_followed_by_a_ping(link):
+    link.tell(Ping(), confirm=False)
+    assert ticks_until_down(link) == REST + SILENCE
+
+
+def test_an_overloaded_node_pings_only_after_a_whole_tick_of_waiting(link):
+    link.tick(ticks=4)
+    link.watchers = 1
+    link.tick(ticks=4)
+    assert not link.unanswered
+    link.tick(ticks=4)
+    assert link.unanswered

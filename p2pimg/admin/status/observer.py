@@ -31,7 +31,7 @@ _LOOK_EVERY = 1.0  # a finished blob stays active for longer than this, so none 
 _MAX_SEEN = 1024
 _MAX_NOTICES = 4
 _MAX_NOTICE = 300
-_SAVE_EVERY = 5  # seconds, and whenever a pull ends
+_SAVE_EVERY = 30  # seconds, and whenever a pull's record is saved
 _RATE_OVER = 3
 
 

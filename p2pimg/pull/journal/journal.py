@@ -33,7 +33,7 @@ MAX_MINOR_RECORDS = 200
 _MAX_OPEN = 512
 _MAX_RECENT = 32
 _LOOK_EVERY = 0.5
-_SAVE_EVERY = 5.0
+_SAVE_EVERY = 5.0, 30.0  # seconds, at first and in a long pull: each time costs a write to disk
 
 
 @dataclass
@@ -160,7 +160,9 @@ class Journal:
             if pull.has_ended():
                 self.end(pull)
             elif now >= due and pull.requests and pull.knows_blobs:
-                self._open[pull] = now + _SAVE_EVERY
+                self._open[pull] = now + min(
+                    max((time.time() - pull.began) / 2, _SAVE_EVERY[0]), _SAVE_EVERY[1]
+                )
                 self._save(pull.key, pull.record())
         if not self._open:
             self._busy.clear()
