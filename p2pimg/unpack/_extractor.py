@@ -29,6 +29,7 @@ from p2pimg.unpack._stream import TarStream
 from p2pimg.unpack._tree import Tree
 
 _REPORT_EVERY = 0.5
+_NICENESS = 10  # the daemon goes first: an extractor can catch up later, but a full link never does
 _FOLDERS_PER_MESSAGE = 24  # their paths have 4 KiB at most
 
 
@@ -37,6 +38,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all; these end with the unpacker
     os.umask(0)
+    os.nice(_NICENESS)
     try:
         _linux.leave_network()
     except OSError as error:
