@@ -70,6 +70,7 @@ class Members:
         self._changed = asyncio.Event()
         self._swapped: set[str] = set()  # stand-ins that have been asked for their lists
         self._tops: dict[int, list[str]] = {}  # until anything changes
+        self._lookouts: set[Callable[[], None]] = set()  # of open calls; each is run when anything changes
         self.stand_ins = StandIns(network, network.changed)
         network.on_change.insert(0, self._on_change)
         network.handlers.add(Introduce, self._on_introduce)
@@ -111,6 +112,8 @@ class Members:
     def _on_change(self) -> None:
         self._tops = {}
         self._changed.set()
+        for look in self._lookouts:
+            look()
 
     def _call_up_stand_ins(self) -> list[str]:
         """Dials those that were down again. Gives those with which lists have yet to be swapped."""

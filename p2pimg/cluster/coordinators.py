@@ -6,7 +6,8 @@ the stand-ins, and only then one that is flapping. A node that reaches none of t
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from p2pimg.cluster._members import PROBED, RANKED, Introduce, Members, redial_spread
@@ -72,7 +73,10 @@ class Coordinators(Members):
             for link in watched:  # so that several frozen ranks cost one wait
                 link.watchers += 1
             try:
-                return await self.network.ask(owner, call, self._stretched(timeout, owner))
+                async with self._while_owner(route, owner):
+                    return await self.network.ask(owner, call, self._stretched(timeout, owner))
+            except TimeoutError:
+                continue
             except Unreachable:
                 if not self.network.is_down(owner):
                     if self.network.boot_of(owner):
@@ -82,6 +86,26 @@ class Coordinators(Members):
                 for link in watched:
                     link.watchers -= 1
         raise Unavailable("no coordinator answers")
+
+    @asynccontextmanager
+    async def _while_owner(self, route: str, owner: str) -> AsyncIterator[None]:
+        """Times out once the owner turns out to be flapping, and a steady node has taken its place.
+
+        Such an owner is never silent for long enough to count as down, and could hold a long poll for ever.
+        """
+        network = self.network
+
+        def look() -> None:
+            is_flapping = not network.is_steady(owner) and not network.is_down(owner)
+            if is_flapping and network.is_steady(self.top(route, 1)[0]) and not deadline.expired():
+                deadline.reschedule(0)
+
+        async with asyncio.timeout(None) as deadline:
+            self._lookouts.add(look)
+            try:
+                yield
+            finally:
+                self._lookouts.remove(look)
 
     def tell(self, route: str, call: Call[Any], *, skip_owner: bool = False, can_wait: bool = False) -> None:
         top = self.top(route)

@@ -89,3 +89,15 @@ async def test_a_coordinator_that_has_just_come_back_owns_nothing_yet_but_is_sur
     assert coordinator.address not in other.coordinators.top(BLOB)
     sightings = dict(await other.coordinators.survey(BLOB, Locate(BLOB)))
     assert sightings[coordinator.address].reader == reader.address
+
+
+async def test_an_open_call_leaves_an_owner_that_turns_out_to_be_flapping(nodes):
+    coordinator, *_, caller = nodes
+    await caller.coordinators.settled.wait()
+    coordinator.running.clear()
+    caller.network._ticker.lag = lambda: 15  # so that silence alone would not end the call for half a minute
+    asking = asyncio.create_task(caller.coordinators.ask(BLOB, Join(BLOB), 60))
+    await until(lambda: caller.network.links[coordinator.address]._waiting)
+    caller.network._on_life(coordinator.address, silent_ticks=1000)
+    assert (await asking).lease
+    assert not caller.network.is_down(coordinator.address)
