@@ -21,13 +21,15 @@ class Questions:
         self.is_open = False  # the coordinator's answer is awaited, or the reading that followed it goes on
         self._neighbours, self._share = neighbours, random.Random(seed).uniform(0.2, 1)
         self._answered_at, self._ask_again = -math.inf, t.REJOIN_EVERY
+        self._not_before = -math.inf
 
     def pause(self) -> float:
         """Seconds for which a waiting node keeps quiet."""
         return min(self._neighbours.pullers / t.ASKS_PER_SECOND, t.LONGEST_PAUSE) * self._share
 
-    def hurry(self) -> None:
+    def hurry(self, not_before: float = -math.inf) -> None:
         """A neighbour is lost, or the lease has been given up."""
+        self._not_before = min(self._not_before, not_before) if self._ask_again == _SOON else not_before
         self._ask_again = _SOON
 
     def answered(self, now: float, *, gateway: bool) -> None:
@@ -39,7 +41,7 @@ class Questions:
         """`idle` is the time since the transfer last made progress."""
         since = now - self._answered_at
         is_waiting = idle > t.IDLE_AFTER and since > 1 + self.pause()
-        return not self.is_open and (since > self._ask_again or is_waiting)
+        return not self.is_open and ((since > self._ask_again and now >= self._not_before) or is_waiting)
 
     def ask(self, now: float, idle: float, patience: float) -> AskCoordinator:
         """The node says that it is stalled after `patience`, or sooner if it has lost a neighbour."""

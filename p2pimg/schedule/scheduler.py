@@ -141,10 +141,12 @@ class Scheduler:
     def lost(self, now: float, address: str) -> None:
         """A peer is down, or has nothing of this blob."""
         if n := self.neighbours.get(address):
+            # If it was the reader, its follower should be the next: it has the most, and heads the chain.
+            defers = self.place.parent not in ("", address) and not n.taking
             self.neighbours.lose(now, address)
             self.downloads.review(now, n)
             if n.wanted:
-                self._questions.hurry()
+                self._questions.hurry(now + t.TICK / 2 if defers else now)
 
     def reconnected(self, address: str) -> None:
         """Messages between this node and a peer may have been lost."""

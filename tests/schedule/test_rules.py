@@ -117,3 +117,17 @@ def test_a_source_judges_its_uplink_by_what_it_has_sent_and_not_by_what_it_read(
     neighbours = reader.scheduler.neighbours
     neighbours[follower.address].said.state.rate = SLOW
     assert bool(reader.scheduler._policy.credit(neighbours[last.address])) is spare
+
+
+def test_a_dead_readers_follower_asks_for_the_lease_before_the_others():
+    world, (reader, follower, *others) = gathered(4)
+    world.now += 1
+    assert others[-1].scheduler.neighbours[reader.address].wanted
+    for node in (follower, *others):
+        node.scheduler.lost(world.now, reader.address)
+        node.step()
+    assert follower.question
+    assert not any(node.question for node in others)
+    world.now += t.TICK / 2
+    others[-1].step()
+    assert others[-1].question
