@@ -41,6 +41,7 @@ class Site:
         *,
         discard: bool = False,
         cri: str = "",
+        snapshotter: str = "",
         disk: str = "",
         options=(),
         env=None,
@@ -54,6 +55,8 @@ class Site:
             box.run("mount", "-t", "tmpfs", "-o", f"size={disk}", "tmpfs", ROOT)
         runtime = Containerd(box, version, discard_unpacked_layers=discard)
         runtime.config = runtime.config.replace("sandbox_image =", f"{cri}\nsandbox_image =")
+        if snapshotter:
+            runtime.config = runtime.config.replace("discard_", f'snapshotter = "{snapshotter}"\ndiscard_')
         self.stack.enter_context(runtime)
         runtime.use_mirror(self.registry.name, self.registry.url)
         options = ["--fast-unpack", "--containerd-root", ROOT, "--containerd-socket", SOCKET, *options]

@@ -201,3 +201,19 @@ def test_an_unpacker_of_its_own_and_what_doctor_says(site):
         assert unpacker.terminate() == 0
     assert node.pull(site.push(small_image("without", KIB))) == 0
     assert finding(node)["message"].startswith(f"not in effect: can't reach the unpacker at {socket}")
+
+
+def test_the_snapshots_outlast_a_crash_of_containerd_and_the_next_pull_is_unpacked_too(site):
+    node, image = site.add_node("2"), busybox_image([10 * KIB], "restart")
+    assert node.pull(reference := site.push(image)) == 2
+    node.wait_until_nothing_is_left(image)
+    node.runtime.process.kill()
+    with node.runtime:
+        assert node.runtime.run(reference, "wc", "-c", "/data/0") == f"{10 * KIB} /data/0\n"
+        assert node.pull(site.push(small_image("after", KIB))) == 1
+
+
+def test_with_another_snapshotter_every_pull_is_left_to_containerd(site):
+    node = site.add_node("1.7", snapshotter="native")
+    assert node.pull(site.push(small_image("native", KIB))) == 0
+    assert "only overlayfs is supported" in node.daemon.log.read_text()
