@@ -56,6 +56,7 @@ class Network(Endpoint):
         self._tasks: dict[Link, asyncio.Task[None]] = {}
         self._ticker, self._handshake = Ticker(), Peak()
         self._dead: set[str] = set()
+        self._stopped = False
         self._probation: dict[str, Probation] = {}
         self._unsteady: set[str] = set()
         self._redialled: set[Link] = set()  # dialled only because the link before them closed
@@ -143,8 +144,8 @@ class Network(Endpoint):
         link = self.links.get(address)
         if link is None or link.failure:
             link = Link(address)
-            if len(self.links) >= _MAX_LINKS:
-                link.fail("this node has too many links")
+            if self._stopped or len(self.links) >= _MAX_LINKS:
+                link.fail("this node is stopping" if self._stopped else "this node has too many links")
                 return link
             self.links[address] = link
             link.on_use, link.on_life = self._ticker.rouse, lambda ticks: self._on_life(address, ticks)
@@ -184,6 +185,7 @@ class Network(Endpoint):
                         self._close_all()
                 self._tick(await self._next_tick())
         finally:
+            self._stopped = True
             tasks = [*self._tasks.values(), *self._callers]
             for task in tasks:
                 task.cancel()

@@ -10,7 +10,7 @@ from p2pimg.cluster import network
 from p2pimg.cluster._timing import LONGEST_ALLOWANCE, Peak, Probation, allowance
 from p2pimg.cluster.link import SILENCE
 from p2pimg.cluster.wire import Ping, Unreachable
-from tests.overload.nodes import Node, stop, until
+from tests.overload.nodes import KEYS, Node, stop, until
 
 TICK = 0.05
 
@@ -110,3 +110,12 @@ def test_probation_grows_with_each_relapse_until_a_long_steady_spell():
         probation.begin(now)
         lengths.append(probation.until - now)
     assert lengths == [2, 8, 32, 2]
+
+
+async def test_a_node_that_has_stopped_dials_nobody():
+    stopped = network.Network(KEYS, 1, None)
+    running = asyncio.create_task(stopped.run())
+    await asyncio.sleep(0)
+    await stop(running)
+    with pytest.raises(Unreachable, match="this node is stopping"):
+        await stopped.ask("127.0.0.1:1", Ping())
