@@ -33,7 +33,8 @@ MAX_MINOR_RECORDS = 200
 _MAX_OPEN = 512
 _MAX_RECENT = 32
 _LOOK_EVERY = 0.5
-_SAVE_EVERY = 5.0, 30.0  # seconds, at first and in a long pull: each time costs a write to disk
+_SAVE_EVERY = 5.0
+_LONG_PULLS_SAVE_EVERY = 30.0  # each time costs a write to disk
 
 
 @dataclass
@@ -160,9 +161,8 @@ class Journal:
             if pull.has_ended():
                 self.end(pull)
             elif now >= due and pull.requests and pull.knows_blobs:
-                self._open[pull] = now + min(
-                    max((time.time() - pull.began) / 2, _SAVE_EVERY[0]), _SAVE_EVERY[1]
-                )
+                pause = max((time.time() - pull.began) / 2, _SAVE_EVERY)
+                self._open[pull] = now + min(pause, _LONG_PULLS_SAVE_EVERY)
                 self._save(pull.key, pull.record())
         if not self._open:
             self._busy.clear()
