@@ -185,6 +185,7 @@ def _layers_of(layout) -> list[Blob]:
     return [file_layer(blob(one)) for one in json.loads(blob(manifest).read_text())["layers"]]
 
 
+@pytest.mark.timeout(900)  # the first run on a machine makes the base image
 def test_debian(node):
     assert compare(node, *_layers_of(ingredients()[0])) == 1
 
