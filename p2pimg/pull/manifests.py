@@ -31,6 +31,7 @@ from p2pimg.upstream.recent import Recent
 log = logging.getLogger(__name__)
 
 _MEMORY = 8 << 20
+_MAX_BODIES = 1024  # the others are read from the cache again
 _HOLDERS_TRIED = 4
 _CONFIRM_WITHIN = 10.0
 _MAX_LAST_TAGS = 1024
@@ -272,7 +273,7 @@ class Manifests:
         if digest not in self._bodies:
             self._bodies[digest] = body
             self._bytes += len(body) + 256
-            while self._bytes > _MEMORY:
+            while self._bytes > _MEMORY or len(self._bodies) > _MAX_BODIES:
                 self._bytes -= len(self._bodies.popitem(last=False)[1]) + 256
 
 

@@ -1,11 +1,14 @@
 """What a node and a coordinator keep of images long gone is bounded, and spares what is still needed."""
 
+from unittest.mock import Mock
+
 from p2pimg.cluster.facts import Fact, Facts, Lookup, Publish
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.pull import pruning
 from p2pimg.pull.access import blob_key, grant_key, item_fact, tag_key
+from p2pimg.pull.manifests import Manifests
 
 
 def facts_of(name, *, lasting=False):
@@ -52,3 +55,11 @@ def test_a_coordinator_keeps_imports_through_a_flood_of_other_facts():
         False,
         True,
     ]
+
+
+def test_only_the_latest_manifests_stay_in_memory_however_small_they_are():
+    held = Manifests(Mock(), Mock(), Mock(), Mock())
+    bodies = [b"%d" % number for number in range(3000)]
+    for body in bodies:
+        held._remember(Digest.of(body), body)
+    assert list(held._bodies.values()) == bodies[-1024:]
