@@ -1,8 +1,8 @@
 """Finds out whether a registry limits each connection, at the cost of one small range.
 
 Such a connection runs at a steady rate, and keeps it when a second one opens, which runs as fast. When a
-link or this node is the limit, the rate wavers or is shared, if only with other blobs. A wrong yes is the
-costlier mistake: it cuts the first GET short, and loses whatever was on its way.
+link or this node is the limit, the rate wavers or is shared. A wrong yes is the costlier mistake: it cuts
+the first GET short, and loses whatever was on its way.
 """
 
 import asyncio
@@ -34,16 +34,11 @@ class _Gauge:
 
     def __init__(self, inflow: Inflow) -> None:
         self._inflow, self._total, self._since = inflow, inflow.total, inflow.arrived
-        self._reads, self._waited, self._beside = inflow.reads, inflow.waited, inflow.beside
+        self._reads, self._waited = inflow.reads, inflow.waited
 
     @property
     def rate(self) -> float:
         return (self._inflow.total - self._total) / max(self._inflow.arrived - self._since, 1e-6)
-
-    def rate_of_others(self, apart_from: int = 0) -> float:
-        """Of the node's other requests to origins, less so many bytes."""
-        inflow = self._inflow
-        return (inflow.beside - self._beside - apart_from) / max(inflow.arrived - self._since, 1e-6)
 
     def is_backed_up(self, remaining: int) -> bool:
         """This node is the limit. A registry that sends in bursts fills each read too, but is waited for."""
@@ -83,7 +78,7 @@ class ThrottleProbe:
             return None
         self._trying = True
         try:
-            limited = await _all_keep((earlier + rate) / 2, whole.rate_of_others(), first, length, sample)
+            limited = await _both_keep((earlier + rate) / 2, first, length, sample)
         except (Error, TimeoutError):  # no permit to spare, or no ranges
             limited = False
         finally:
@@ -95,7 +90,7 @@ class ThrottleProbe:
         return rate if limited else None
 
 
-async def _all_keep(rate: float, others: float, first: Inflow, length: int, sample: Sampler) -> bool:
+async def _both_keep(rate: float, first: Inflow, length: int, sample: Sampler) -> bool:
     async with asyncio.timeout(_SAMPLE_DEADLINE), sample(length) as second:
         began, beside = time.monotonic(), _Gauge(first)
         while await second.read(length):
@@ -103,5 +98,4 @@ async def _all_keep(rate: float, others: float, first: Inflow, length: int, samp
     took = time.monotonic() - began
     if not beside.rate:  # it comes in bursts, and the sample fitted between two
         await asyncio.sleep(_MEASURE)
-    others_keep = others < rate / 2 or beside.rate_of_others(apart_from=length) > others - rate / 2
-    return length / took > 0.75 * rate and 0.88 < beside.rate / rate < 1.15 and others_keep
+    return length / took > 0.75 * rate and 0.88 < beside.rate / rate < 1.15

@@ -105,11 +105,6 @@ class Inflow:
         self._read, self._traffic, self._source = read, traffic, source
         self._rest = b""
 
-    @property
-    def beside(self) -> int:
-        """The node's other bytes from the same kind of source."""
-        return self._traffic.received[self._source] - self.total
-
     async def read(self, limit: int) -> bytes:
         if not self._rest:
             began = time.monotonic()
