@@ -6,7 +6,7 @@ would spend the little time that it gets on looking at its clocks.
 
 import time
 
-_WEIGHT = 1 / 8
+_WEIGHT = 1 / 8  # of the newest lag in the usual lag, which is a moving average
 _LONGEST_LAG = 0.4  # so that a single stall, however long, slows nothing down
 _SLOWER = (0.12, 4), (0.06, 2)  # above this usual lag, periods are that many times longer
 _LONGEST_STRETCH = 8.0  # seconds

@@ -26,9 +26,8 @@ class Seeds:
                 needed |= held & said.takes | (lowest(held, 2 * t.PIPELINE) if said.state.follows else 0)
             else:
                 needed |= held & said.takes & self.live
-            if (
-                said.state.large and said.state.torrents
-            ):  # it has been offered these, and dials without asking
+            # In a mesh it has been offered every live torrent, and dials one without asking first.
+            if said.state.large and said.state.torrents:
                 needed |= held & self.live & ~said.coming
         for index in indexes(needed):
             if index not in self._needed_at:
