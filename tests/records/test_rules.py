@@ -8,7 +8,10 @@ from p2pimg.admin.away import order_book
 from p2pimg.admin.away.absences import NAMED_FOR, Register
 from p2pimg.admin.away.order_book import Order, OrderBook
 from p2pimg.admin.patterns import Patterns
+from p2pimg.admin.pulls.metrics import pull_metrics
 from p2pimg.cluster.roster import Node
+from p2pimg.oci.digest import Digest
+from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.quantity import Space
 from p2pimg.oci.stopwatch import Stopwatch, stage
 from p2pimg.pull.journal import journal
@@ -49,6 +52,30 @@ def test_tag_checks_do_not_push_real_pulls_out_of_the_records(tmp_path):
     reloaded = journal.Journal(cache, lambda digest: Arrival()).records()
     assert len(reloaded) == journal.MAX_RECORDS + journal.MAX_MINOR_RECORDS
     assert min(record.began for record in reloaded if record.size) == journal.MAX_RECORDS
+
+
+@pytest.mark.parametrize(
+    "count_done",
+    [
+        lambda kept: [record.outcome for record in kept.records()].count("done"),
+        lambda kept: next(
+            sample.value
+            for sample in next(pull_metrics(kept)).samples
+            if sample.name.endswith("_count") and sample.labels == {"outcome": "done"}
+        ),
+    ],
+    ids=["records", "metrics"],
+)
+async def test_a_pull_is_done_as_soon_as_its_last_byte_is_sent(tmp_path, count_done):
+    async def portions():
+        yield b"layer"
+
+    kept = journal.Journal(Cache(tmp_path, Space(), Space()), lambda digest: Arrival())
+    pull, layer = kept.begin("app"), Descriptor(Digest(DIGEST), 5)
+    pull.expect({layer.digest: layer.size})
+    async for _ in pull.sending(layer, 0, layer.size, portions()):
+        assert count_done(kept) == 0
+    assert count_done(kept) == 1
 
 
 @pytest.mark.parametrize(

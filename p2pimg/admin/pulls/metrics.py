@@ -11,6 +11,7 @@ __all__ = ["pull_metrics"]
 
 
 def pull_metrics(journal: Journal) -> Iterator[Metric]:
+    journal.end_finished()
     histogram = HistogramMetricFamily(
         "p2pimg_pull_duration_seconds", "From a pull's first request to its last byte", labels=["outcome"]
     )

@@ -69,6 +69,7 @@ class Journal:
 
     def records(self) -> list[PullRecord]:
         """Those of running pulls too."""
+        self.end_finished()
         return [*self._major.values(), *self._minor.values(), *(pull.record() for pull in self._open)]
 
     def running(self) -> list[Pull]:
@@ -130,6 +131,11 @@ class Journal:
         durations.seconds += record.seconds
         self.keep(record, pull.key)
 
+    def end_finished(self) -> None:
+        """Call this before reporting, so that a client that has its last byte never shows as running."""
+        for pull in [pull for pull in self._open if pull.has_ended()]:
+            self.end(pull)
+
     def keep(self, record: PullRecord, key: str) -> None:
         """Logs and stores the record of a pull that has ended."""
         _log(record)
@@ -155,12 +161,11 @@ class Journal:
         self.changes += 1
 
     def _tend(self) -> None:
+        self.end_finished()
         now = time.monotonic()
         for pull, due in list(self._open.items()):
             pull.refresh()
-            if pull.has_ended():
-                self.end(pull)
-            elif now >= due and pull.requests and pull.knows_blobs:
+            if now >= due and pull.requests and pull.knows_blobs:
                 pause = max((time.time() - pull.began) / 2, _SAVE_EVERY)
                 self._open[pull] = now + min(pause, _LONG_PULLS_SAVE_EVERY)
                 self._save(pull.key, pull.record())
