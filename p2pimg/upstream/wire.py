@@ -17,7 +17,7 @@ from p2pimg.oci.errors import Unavailable
 from p2pimg.oci.reference import Repository
 from p2pimg.upstream.certificates import Certificates
 from p2pimg.upstream.connection import NETWORK_ERRORS, Route, describe
-from p2pimg.upstream.encoding import Gunzip, is_gzipped
+from p2pimg.upstream.encoding import Decoded, encodings_of
 from p2pimg.upstream.endpoints import Endpoint, Origin, UpstreamRules, authority, origin_of
 from p2pimg.upstream.headers import parse_date, parse_retry_after
 from p2pimg.upstream.lanes import Lane, Lanes
@@ -87,9 +87,11 @@ class Reply:
         """`size` is that of the blob that was asked for, if it is known."""
         self.status = 200 if response.status == 203 else response.status  # 203: a proxy's 200
         self.headers = response.headers
-        is_encoded = is_gzipped(response.headers, response.content_length, size)
-        self.length = None if is_encoded else response.content_length
-        self._gunzip = Gunzip(self._read_raw, authority(response.url)) if is_encoded else None
+        self.length = response.content_length
+        self._decoded: Decoded | None = None
+        for encoding in encodings_of(response.headers, response.content_length, size):
+            read_encoded = self._decoded.read if self._decoded else self._read_raw
+            self._decoded, self.length = Decoded(encoding, read_encoded, authority(response.url)), None
         self.url = response.url  # may hold a signature: never show it
         self.origin = origin_of(response.url)
         self.host = authority(response.url)
@@ -101,7 +103,7 @@ class Reply:
 
     async def read(self) -> bytes:
         """What has arrived of the body; empty at its end."""
-        return await (self._gunzip.read() if self._gunzip else self._read_raw())
+        return await (self._decoded.read() if self._decoded else self._read_raw())
 
     async def _read_raw(self) -> bytes:
         content = self._response.content

@@ -7,7 +7,9 @@ package. Each function sets one up on a registry, and is called again before eac
 import asyncio
 import gzip
 import json
+import zlib
 
+import zstandard
 from aiohttp import web
 
 from p2pimg.demo.registry import refusal
@@ -16,13 +18,24 @@ from tests.upstream.faulty import FaultyRegistry
 LOGIN = ("ann", "secret")
 TOKEN = {"token": "of-the-other-host", "access_token": "of-the-other-host"}
 MISBEHAVIOURS = {}
+COMPRESSORS = {
+    "gzip": lambda body: gzip.compress(body, 1),
+    "deflate": lambda body: zlib.compress(body, 1, -zlib.MAX_WBITS),
+    "zstd": zstandard.compress,
+}
+
+
+def encode(body, content_encoding):
+    for name in content_encoding.lower().split(", "):
+        body = COMPRESSORS[name](body)
+    return body
 
 
 class OddRegistry(FaultyRegistry):
     """`instead(ask)` may answer first, and `amend(ask, response)` may change any answer before it is sent."""
 
     login = None
-    gzips = False  # blobs, whatever the request accepts
+    encoding = ""  # of blobs, whatever the request accepts
 
     def instead(self, ask):
         return None
@@ -41,10 +54,11 @@ class OddRegistry(FaultyRegistry):
 
     async def send(self, ask, response, body):
         self.amend(ask, response)
-        if self.gzips and body:
-            packed = gzip.compress(body, 1)
+        if self.encoding and body:
+            packed = encode(body, self.encoding)
             self.counts.blob_bytes += len(body) - len(packed)
-            body, response.content_length, response.headers["Content-Encoding"] = packed, len(packed), "gzip"
+            body, response.content_length = packed, len(packed)
+            response.headers["Content-Encoding"] = self.encoding
         await super().send(ask, response, body)
 
     def make_private(self, auth="bearer"):
@@ -114,7 +128,12 @@ def a_proxy_gzips_every_body(registry):
             response.body, response.headers["Content-Encoding"] = gzip.compress(response.body), "gzip"
 
     registry.make_private()
-    registry.gzips, registry.amend = True, amend
+    registry.encoding, registry.amend = "gzip", amend
+
+
+@tolerated_by("containerd")
+def a_proxy_compresses_blobs_with_deflate_and_then_zstd(registry):
+    registry.encoding = "deflate, ZSTD"
 
 
 @both
