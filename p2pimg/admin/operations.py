@@ -51,7 +51,7 @@ class Operations:
         self.orders = orders = Orders(puller, fanout)
         warmer, housekeeping = (
             Warmer(puller, unpacker, models),
-            Housekeeping(puller.knowledge, fanout, orders),
+            Housekeeping(puller.facts, fanout, orders),
         )
         self._inventory = Inventory(puller)
         self.conditions = Conditions()

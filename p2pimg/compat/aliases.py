@@ -65,6 +65,8 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     "p2pimg.pull.suspects": "p2pimg.compat.pull.suspects",
     "p2pimg.pull.habits": "p2pimg.transfer.throttle_probe",
     "p2pimg.transfer.throttle_probe:Habits": "p2pimg.transfer.throttle_probe:ThrottleProbe",
+    "p2pimg.pull.knowledge": "p2pimg.pull.fact_cache",
+    "p2pimg.pull.fact_cache:Knowledge": "p2pimg.pull.fact_cache:FactCache",
     "p2pimg.pull.shares": "p2pimg.transfer.transfers",
     "p2pimg.transfer.transfers:MAX_SHARES": "p2pimg.transfer.transfers:MAX_TRANSFERS",
     "p2pimg.transfer.transfers:Shares": "p2pimg.transfer.transfers:Transfers",

@@ -28,7 +28,7 @@ from p2pimg.oci.errors import Error, Invalid, Unavailable, quote
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.model import HUB, ModelRepository
 from p2pimg.pull.access import Access, descriptor_of, item_fact
-from p2pimg.pull.knowledge import Knowledge, Question
+from p2pimg.pull.fact_cache import FactCache, Question
 from p2pimg.pull.puller import Extent, Puller
 from p2pimg.upstream.hub import HubFile
 
@@ -51,13 +51,13 @@ def _served_fact(place: HubFile) -> Fact:
     return Fact(f"file/{place}@{place.digest}", b"served")
 
 
-def known_blobs(knowledge: Knowledge, tree: Tree) -> dict[Digest, Entry]:
+def known_blobs(fact_cache: FactCache, tree: Tree) -> dict[Digest, Entry]:
     """The files whose SHA-256 this node knows: all large ones, and the small ones that it has heard of."""
     known = {}
     for entry in tree.files:
         if entry.digest:
             known[Digest(entry.digest)] = entry
-        elif (fact := knowledge.get(file_key(tree.repository, entry))) and fact.value:
+        elif (fact := fact_cache.get(file_key(tree.repository, entry))) and fact.value:
             known[descriptor_of(fact).digest] = entry
     return known
 
@@ -74,7 +74,7 @@ async def blobs_of_held_tree(puller: Puller, digest: Digest) -> dict[Digest, int
                 if not body.startswith(TREE_START):
                     return None
         tree = await asyncio.to_thread(Tree, bytes(body))
-        known = await asyncio.to_thread(known_blobs, puller.knowledge, tree)
+        known = await asyncio.to_thread(known_blobs, puller.facts, tree)
     except (Error, msgspec.DecodeError, RecursionError):
         return None
     return {digest: entry.size for digest, entry in known.items()}
@@ -113,8 +113,8 @@ class Files:
                 yield portion
 
     async def _on_served(self, place: HubFile) -> None:
-        if place.digest and not self._puller.knowledge.get((fact := _served_fact(place)).key):
-            await self._puller.knowledge.publish(fact)
+        if place.digest and not self._puller.facts.get((fact := _served_fact(place)).key):
+            await self._puller.facts.publish(fact)
 
     async def _check_served(self, file: File) -> None:
         """Raises unless the hub has served this file from this repository."""
@@ -131,7 +131,7 @@ class Files:
             return fact
 
         asker = self._puller.gate.fingerprint(login)
-        await self._puller.knowledge.need(Question(fact.key, place, math.inf, check, asker))
+        await self._puller.facts.need(Question(fact.key, place, math.inf, check, asker))
 
     async def _find_small(self, revision: Revision, entry: Entry, place: HubFile) -> Descriptor:
         repository, login = revision.repository, revision.access.logins[0]
@@ -147,7 +147,7 @@ class Files:
             return item_fact(key, Descriptor(await store(self._parts.cache, body), len(body)))
 
         question = Question(key, repository, math.inf, check, self._puller.gate.fingerprint(login))
-        blob = descriptor_of(await self._puller.knowledge.need(question))
+        blob = descriptor_of(await self._puller.facts.need(question))
         vouch_for(self._puller, blob.digest)
         return blob
 

@@ -28,7 +28,7 @@ from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.model import Model, ModelRepository, is_commit
 from p2pimg.pull.access import Access, descriptor_of, grant_key, item_fact
-from p2pimg.pull.knowledge import Question
+from p2pimg.pull.fact_cache import Question
 from p2pimg.pull.puller import Puller
 
 __all__ = ["Revision", "Revisions", "commit_of", "info_key", "revision_key", "tree_blob"]
@@ -70,7 +70,7 @@ def commit_of(blob: Descriptor) -> str:
 
 class Revisions:
     def __init__(self, puller: Puller) -> None:
-        self._puller, self._knowledge, self._gate = puller, puller.knowledge, puller.gate
+        self._puller, self._facts, self._gate = puller, puller.facts, puller.gate
         self._client, self._cache = puller.parts.upstreams.hub, puller.parts.cache
         self._trees: OrderedDict[Digest, Tree] = OrderedDict()
         self._loading: WeakValueDictionary[Digest, asyncio.Lock] = WeakValueDictionary()
@@ -84,8 +84,8 @@ class Revisions:
         blob, access = await self._gate.admit(access, revision_key(repository, model.target), probe)
         self._puller.evicted.check(blob.digest)
         by_commit = revision_key(repository, commit_of(blob))
-        if not self._knowledge.get(by_commit):  # clients ask by commit next, perhaps after a restart
-            self._knowledge.learn(item_fact(by_commit, blob))
+        if not self._facts.get(by_commit):  # clients ask by commit next, perhaps after a restart
+            self._facts.learn(item_fact(by_commit, blob))
         return Revision(repository, await self.tree(access, repository, blob), blob, access)
 
     async def info(self, revision: Revision) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Revisions:
             return Fact(key, _shortened(await self._client.info(repository, revision.commit, login)))
 
         question = Question(key, repository, math.inf, check, self._gate.fingerprint(login))
-        return msgspec.json.decode((await self._knowledge.need(question)).value, type=dict[str, Any])
+        return msgspec.json.decode((await self._facts.need(question)).value, type=dict[str, Any])
 
     async def _ask_hub(self, model: Model, login: Login) -> tuple[Descriptor, float]:
         """The tree's blob, and how many seconds ago the hub checked the login."""
@@ -109,20 +109,20 @@ class Revisions:
             raise Unavailable(f"the hub answers for {model} with another commit, {commit}")
         login_age = 0 if info.get("gated") is False else await self._check_gate(repository, login)
         key = revision_key(repository, commit)
-        known = self._knowledge.get(key) or await self._knowledge.peek(key)
+        known = self._facts.get(key) or await self._facts.peek(key)
         if known and known.value:
             return descriptor_of(known), login_age
         tree = await list_tree(self._client, repository, commit, login)
         digest = await store(self._cache, tree.body)
         self._remember(digest, tree)
         blob = tree_blob(digest, len(tree.body), commit)
-        await self._knowledge.publish(Fact(info_key(repository, commit), _shortened(info)))
-        await self._knowledge.publish(item_fact(key, blob))
+        await self._facts.publish(Fact(info_key(repository, commit), _shortened(info)))
+        await self._facts.publish(item_fact(key, blob))
         return blob, login_age
 
     async def _check_gate(self, repository: ModelRepository, login: Login) -> float:
         """A recent verdict stands, so that most checks of a gated branch cost one request too."""
-        grant = await self._knowledge.peek(grant_key(repository, self._gate.fingerprint(login)))
+        grant = await self._facts.peek(grant_key(repository, self._gate.fingerprint(login)))
         if grant and grant.value and grant.age < self._puller.parts.policy.max_token_age:
             return grant.age
         await self._client.check_access(repository, login)

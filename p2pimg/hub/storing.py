@@ -51,5 +51,5 @@ async def read_whole(
 def vouch_for(puller: Puller, digest: Digest) -> None:
     """For a digest that a node took from the hub's own bytes. It need not show again that it has them."""
     key = proof_key(HUB, digest)
-    if not puller.knowledge.get(key):
-        puller.knowledge.learn(Fact(key, b"hashed"))
+    if not puller.facts.get(key):
+        puller.facts.learn(Fact(key, b"hashed"))

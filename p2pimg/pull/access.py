@@ -20,7 +20,7 @@ from p2pimg.oci.login import ANONYMOUS, HostLogins, Login
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.oci.stopwatch import stage
-from p2pimg.pull.knowledge import Knowledge, Question
+from p2pimg.pull.fact_cache import FactCache, Question
 from p2pimg.pull.node_logins import NodeLogins
 from p2pimg.transfer.parts import Parts
 
@@ -78,9 +78,10 @@ def descriptor_of(fact: Fact) -> Descriptor:
 
 
 class Gate:
-    def __init__(self, parts: Parts, knowledge: Knowledge) -> None:
+    def __init__(self, parts: Parts, knowledge: FactCache) -> None:
         self._parts, self._policy = parts, parts.policy
-        self.knowledge = knowledge
+        self.facts = knowledge
+        self.knowledge = knowledge  # its name in release 0.1.0
         self._node_logins = NodeLogins(parts)
 
     async def access(self, repository: Repository, offered: Login, *, trusted: bool = True) -> Access:
@@ -103,7 +104,7 @@ class Gate:
     def was_granted(self, access: Access) -> bool:
         """Whether this node remembers that the registry let one of these logins into the repository."""
         keys = (grant_key(access.repository, self.fingerprint(login)) for login in access.logins)
-        return any(grant and grant.value for grant in map(self.knowledge.get, keys))
+        return any(grant and grant.value for grant in map(self.facts.get, keys))
 
     async def admit(
         self, access: Access, key: str, probe: Probe, also: Sequence[str] = (), *, anew: bool = False
@@ -127,7 +128,7 @@ class Gate:
                 if renewed and renewed not in access.logins:
                     logins.insert(0, renewed)
         if self._is_open(access) and not any(isinstance(error, NotFound) for error in errors):
-            fact = await self.knowledge.peek(key)
+            fact = await self.facts.peek(key)
             if fact and fact.value:  # this node has no working login, and needs none
                 return descriptor_of(fact), access
         # A login that the registry let in knows best whether the item exists.
@@ -137,7 +138,7 @@ class Gate:
         """A login that was just refused goes last if another works, or each blob would try it anew."""
         verdicts = {}
         for login in access.logins if len(access.logins) > 1 else ():
-            grant = self.knowledge.get(grant_key(access.repository, self.fingerprint(login)))
+            grant = self.facts.get(grant_key(access.repository, self.fingerprint(login)))
             if grant and grant.age <= self._policy.auth_ttl:
                 verdicts[login] = bool(grant.value)
         one_works = any(verdicts.values())
@@ -156,8 +157,8 @@ class Gate:
             try:
                 descriptor, login_age = await probe(login)
             except Denied:
-                if self.knowledge.get(granted) or login:
-                    await self.knowledge.publish(Fact(granted, b""))  # so that no grace applies to it
+                if self.facts.get(granted) or login:
+                    await self.facts.publish(Fact(granted, b""))  # so that no grace applies to it
                 raise
             stretch = self._parts.permits.stretch(repository.registry)
             probed[:] = (
@@ -168,12 +169,12 @@ class Gate:
 
         async def check_item() -> Fact:
             item, grant = await check()
-            await self.knowledge.publish(grant)  # first, since those who wait for the item ask for it next
+            await self.facts.publish(grant)  # first, since those who wait for the item ask for it next
             return item
 
         async def check_grant() -> Fact:
             item, grant = await check()
-            await self.knowledge.publish(item)
+            await self.facts.publish(item)
             return grant
 
         async def is_hurried() -> bool:
@@ -181,7 +182,7 @@ class Gate:
 
         async def another_login_was_granted() -> bool:
             for other in () if hurried else access.logins[1:]:
-                grant = await self.knowledge.peek(grant_key(repository, self.fingerprint(other)))
+                grant = await self.facts.peek(grant_key(repository, self.fingerprint(other)))
                 if grant and grant.value and self._within_grace(grant, other):
                     return True
             return hurried
@@ -190,7 +191,7 @@ class Gate:
         if key.startswith("tag/") and access.max_tag_age is not None:
             max_age, stale_will_do = access.max_tag_age, False
         max_age = 0 if anew else max_age
-        item = await self.knowledge.need(
+        item = await self.facts.need(
             Question(
                 key,
                 repository,
@@ -210,7 +211,7 @@ class Gate:
         if probed or self._is_open(access):
             return item
         with stage("login"):
-            await self.knowledge.need(
+            await self.facts.need(
                 Question(
                     granted,
                     repository,

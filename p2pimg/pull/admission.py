@@ -44,7 +44,7 @@ class Admission:
         hold: Callable[[Access, Descriptor], Awaitable[None]],
     ) -> None:
         """`read` and `hold` move a blob's bytes, with no check of who may have them."""
-        self._parts, self._gate, self._origin, self._knowledge = parts, gate, origin, gate.knowledge
+        self._parts, self._gate, self._origin, self._facts = parts, gate, origin, gate.facts
         self._transfers, self._content, self._hold = transfers, content, hold
         self.possession = Possession(parts, gate, read)
         # The keys of blobs that a read found to have another size, oldest first.
@@ -89,7 +89,7 @@ class Admission:
             if is_contradicted(answer.descriptor.size):
                 answer = await self._origin.measure(repository, digest, login, likely_size or 0)
             await self._refuse_wrong_size(repository, answer.descriptor)
-            await self._knowledge.peek(source_key(digest))
+            await self._facts.peek(source_key(digest))
             await self.possession.check_early(own, answer.descriptor)
             return answer.descriptor, answer.login_age
 
@@ -98,7 +98,7 @@ class Admission:
         blob, granted = await self._gate.admit(access, key, probe, also)
         is_unconfirmed = likely_size is None and not cache.finished(digest)
         if not probed and (is_unconfirmed or is_contradicted(blob.size)):
-            newest = await self._knowledge.peek(key)  # another node may have put it right already
+            newest = await self._facts.peek(key)  # another node may have put it right already
             blob = descriptor_of(newest) if newest and newest.value else blob
             if is_contradicted(blob.size):
                 blob, granted = await self._gate.admit(access, key, probe, also, anew=True)

@@ -13,7 +13,7 @@ from p2pimg.cluster.leases import MEMBER_TTL, Announce, CountCopies
 from p2pimg.cluster.ranking import SLOTS, slot_of
 from p2pimg.oci.digest import Digest
 from p2pimg.oci.errors import Error
-from p2pimg.pull.knowledge import Knowledge
+from p2pimg.pull.fact_cache import FactCache
 from p2pimg.pull.pruning import keep_pruned
 from p2pimg.transfer.parts import Parts
 from p2pimg.transfer.tasks import Bell
@@ -25,11 +25,11 @@ _PREPARED_AT_ONCE = 2000
 
 
 class Announcer:
-    def __init__(self, parts: Parts, knowledge: Knowledge, shares: Transfers, node: roster.Node) -> None:
+    def __init__(self, parts: Parts, knowledge: FactCache, shares: Transfers, node: roster.Node) -> None:
         self.cluster_size = 1
         self.announced = asyncio.Event()
         self.can_wait: Container[Digest] = ()  # news of these is not worth a message of its own
-        self._parts, self._knowledge, self._transfers, self._node = parts, knowledge, shares, node
+        self._parts, self._facts, self._transfers, self._node = parts, knowledge, shares, node
         self._coordinators, self._network = parts.coordinators, parts.network
         self._told: dict[int, dict[str, str | None]] = {}  # slot: member: the boot that heard it
         self._view_changed = Bell()
@@ -44,7 +44,7 @@ class Announcer:
         await self._coordinators.settled.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._beat())
-            tasks.create_task(keep_pruned(self._knowledge, self._parts.cache, self._parts.policy))
+            tasks.create_task(keep_pruned(self._facts, self._parts.cache, self._parts.policy))
             refresh, view = 0.0, None
             while True:
                 changes = self._changes
@@ -111,7 +111,7 @@ class Announcer:
             return
         pulling = [digest for digest, transfer in self._transfers.active.items() if not transfer.complete]
         held = [digest for digest, blob in self._parts.cache.blobs.items() if blob.finished]
-        keys: list[str] = [*pulling, *held, *self._knowledge.keys()]
+        keys: list[str] = [*pulling, *held, *self._facts.keys()]
         for_member: defaultdict[str, list[str]] = defaultdict(list)
         for count, key in enumerate(keys):
             for member in fresh[slot_of(key)]:
@@ -129,7 +129,7 @@ class Announcer:
                 pulling = [
                     d for d in digests if d in self._transfers.active and not self._parts.cache.finished(d)
                 ]
-                facts = [fact for key in batch if (fact := self._knowledge.get(key))]
+                facts = [fact for key in batch if (fact := self._facts.get(key))]
                 self._network.tell(member, Announce(self._parts.policy.zone, held, [], pulling))
                 await self._network.ask(member, Publish(facts))
                 await asyncio.sleep(0)

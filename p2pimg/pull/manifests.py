@@ -20,7 +20,7 @@ from p2pimg.oci.manifest import MAX_MANIFEST_BYTES, Descriptor, Manifest
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, descriptor_of, item_fact, manifest_key, tag_key
 from p2pimg.pull.evicted import Evicted
-from p2pimg.pull.knowledge import Knowledge, Question
+from p2pimg.pull.fact_cache import FactCache, Question
 from p2pimg.pull.origin import Origin
 from p2pimg.pull.signatures import Misses, is_signature_tag
 from p2pimg.transfer.parts import Parts
@@ -47,8 +47,8 @@ class _Registry:
 
 
 class Manifests:
-    def __init__(self, parts: Parts, knowledge: Knowledge, gate: Gate, origin: Origin) -> None:
-        self._parts, self._knowledge, self._gate, self._origin = parts, knowledge, gate, origin
+    def __init__(self, parts: Parts, knowledge: FactCache, gate: Gate, origin: Origin) -> None:
+        self._parts, self._facts, self._gate, self._origin = parts, knowledge, gate, origin
         self._bodies: OrderedDict[Digest, bytes] = OrderedDict()
         self._bytes = 0
         self._last_tags: dict[tuple[Repository, Digest], str] = {}  # for registries that serve only by tag
@@ -69,7 +69,7 @@ class Manifests:
             if answer.manifest:
                 await self.share(digest, answer.manifest.body)
             if not isinstance(target, Digest):
-                await self._knowledge.publish(item_fact(manifest_key(repository, digest), answer.descriptor))
+                await self._facts.publish(item_fact(manifest_key(repository, digest), answer.descriptor))
             return answer.descriptor, answer.login_age
 
         if isinstance(target, Digest):
@@ -82,7 +82,7 @@ class Manifests:
             self._misses.remembering(access, key, admit) if is_signature_tag(target) else admit()
         )
         self.evicted.check(descriptor.digest)
-        descriptor, tag = self._corrected(descriptor), self._knowledge.get(key)
+        descriptor, tag = self._corrected(descriptor), self._facts.get(key)
         self._last_tags[repository, descriptor.digest] = target
         if len(self._last_tags) > _MAX_LAST_TAGS:
             del self._last_tags[next(iter(self._last_tags))]
@@ -90,9 +90,9 @@ class Manifests:
         by_digest = item_fact(
             manifest_key(repository, descriptor.digest), descriptor, lasting=bool(tag and tag.lasting)
         )
-        known = self._knowledge.get(by_digest.key)
+        known = self._facts.get(by_digest.key)
         if not known or (known.value and known.value != by_digest.value):
-            self._knowledge.learn(by_digest)
+            self._facts.learn(by_digest)
         return descriptor, access
 
     async def describe(self, access: Access, target: Digest | str) -> tuple[Descriptor, Access]:
@@ -133,7 +133,7 @@ class Manifests:
         if self._parts.rules.is_reputable(repository.registry):
             return True
         key = manifest_key(repository, digest)
-        sent_before = self._knowledge.get(key) or await self._knowledge.peek(key)
+        sent_before = self._facts.get(key) or await self._facts.peek(key)
         return bool(sent_before and sent_before.value)
 
     async def get(self, access: Access, target: Digest | str) -> Manifest:
@@ -157,10 +157,10 @@ class Manifests:
             manifest = replace(manifest, media_type=manifest.own_media_type() or manifest.media_type)
             keys = [manifest_key(access.repository, digest)]
             keys += [] if isinstance(target, Digest) else [tag_key(access.repository, target)]
-            for fact in filter(None, map(self._knowledge.get, keys)):
+            for fact in filter(None, map(self._facts.get, keys)):
                 if fact.value and descriptor_of(fact).digest == digest:
                     value = item_fact(fact.key, manifest.descriptor).value
-                    self._parts.coordinators.tell(fact.key, Publish([self._knowledge.amend(fact, value)]))
+                    self._parts.coordinators.tell(fact.key, Publish([self._facts.amend(fact, value)]))
         self.evicted.saw(manifest)
         return manifest
 
@@ -239,7 +239,7 @@ class Manifests:
 
             asker = f"{access.repository}/{self._gate.fingerprint(login)}"
             try:
-                fact = await self._knowledge.need(
+                fact = await self._facts.need(
                     Question(key, access.repository, math.inf, check, asker, keep=False)
                 )
             except (Denied, NotFound) as refusal:

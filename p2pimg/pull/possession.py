@@ -32,7 +32,7 @@ from p2pimg.oci.errors import Corrupt, Error, NotFound
 from p2pimg.oci.manifest import Descriptor
 from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate, blob_key
-from p2pimg.pull.knowledge import Question
+from p2pimg.pull.fact_cache import Question
 from p2pimg.store.files import Extent
 from p2pimg.transfer.parts import Parts
 from p2pimg.upstream.blobs import HEAD_BYTES
@@ -73,7 +73,7 @@ def proof_key(registry: str, digest: Digest) -> str:
 class Possession:
     def __init__(self, parts: Parts, gate: Gate, read: _Read) -> None:
         """`read` gives a blob's bytes with no check of who may have them."""
-        self._parts, self._gate, self._knowledge, self._read = parts, gate, gate.knowledge, read
+        self._parts, self._gate, self._facts, self._read = parts, gate, gate.facts, read
         self._sample: _Sample = self._sample_of_registry
         parts.upstreams.on_blob_read = self._on_blob_read
         parts.network.handlers.add(HashSamples, self._hash_held)
@@ -143,7 +143,7 @@ class Possession:
         is_final = head_is_all or bool(self._parts.cache.finished(digest))
         if (head_is_all and self._source(digest) == own) or await self._current_source(digest) == own:
             if is_final:
-                self._knowledge.learn(Fact(proof_key(registry, digest), b"source"))
+                self._facts.learn(Fact(proof_key(registry, digest), b"source"))
             return is_final
         if not await self._is_proven_elsewhere(registry, digest):
             spans = self._spans(blob)
@@ -154,8 +154,8 @@ class Possession:
 
     def _is_cleared(self, repository: Repository, digest: Digest) -> bool:
         """From what this node knows already."""
-        proof = self._knowledge.get(proof_key(repository.registry, digest))
-        item = self._knowledge.get(blob_key(repository, digest))
+        proof = self._facts.get(proof_key(repository.registry, digest))
+        item = self._facts.get(blob_key(repository, digest))
         if (proof and proof.value) or (item and item.lasting):  # an import brought its own bytes
             return True
         source = self._source(digest)
@@ -163,15 +163,15 @@ class Possession:
         return not is_foreign and self._parts.rules.is_reputable(repository.registry)
 
     async def _is_proven_elsewhere(self, registry: str, digest: Digest) -> bool:
-        proof = await self._knowledge.peek(proof_key(registry, digest))
+        proof = await self._facts.peek(proof_key(registry, digest))
         return bool(proof and proof.value)
 
     def _source(self, digest: Digest) -> _Source | None:
-        fact = self._knowledge.get(source_key(digest))
+        fact = self._facts.get(source_key(digest))
         return wire.decode(fact.value, _Source) if fact and fact.value else None
 
     async def _current_source(self, digest: Digest) -> _Source | None:
-        await self._knowledge.peek(source_key(digest))
+        await self._facts.peek(source_key(digest))
         return self._source(digest)
 
     async def _on_blob_read(self, repository: Repository, digest: Digest, head: bytes | None) -> None:
@@ -183,7 +183,7 @@ class Possession:
                 return
         source = _Source(registry, b"" if head is None else blake3(head).digest())
         fact = Fact(source_key(digest), wire.encode(source))
-        self._knowledge.learn(fact)
+        self._facts.learn(fact)
         self._parts.coordinators.tell(fact.key, Publish([fact]))
         if before and before.registry != registry:
             await asyncio.sleep(_RECHECK_SECONDS)  # until the other registry's clients must look again
@@ -209,7 +209,7 @@ class Possession:
             return Fact(key, b"samples")
 
         asker = f"{repository.name}/{self._gate.fingerprint(login)}"
-        await self._knowledge.need(Question(key, repository, math.inf, check, asker))
+        await self._facts.need(Question(key, repository, math.inf, check, asker))
 
     async def _sample_of_registry(self, access: Access, blob: Descriptor, start: int, stop: int) -> bytes:
         async with self._parts.upstreams.open_blob(

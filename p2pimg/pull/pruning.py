@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 
 from p2pimg.cluster.facts import Fact
 from p2pimg.oci.beat import until_beat
-from p2pimg.pull.knowledge import Knowledge
+from p2pimg.pull.fact_cache import FactCache
 from p2pimg.store.cache import Cache
 from p2pimg.transfer.parts import Policy
 
@@ -27,13 +27,13 @@ _DIGEST = re.compile(r"sha(?:256:[0-9a-f]{64}|512:[0-9a-f]{128})")
 _REPOSITORY = re.compile(r"(?:tag|manifest|blob|grant)/(.+?)(?:[@#].*|:[^:/]*)")
 
 
-async def keep_pruned(knowledge: Knowledge, cache: Cache, policy: Policy) -> None:
+async def keep_pruned(fact_cache: FactCache, cache: Cache, policy: Policy) -> None:
     table, left = cache.records.table("facts"), 0
     while True:
         await asyncio.sleep(until_beat(_EVERY))
         if len(table.items()) > max(_KEPT, left) + _SLACK:
             longest_grant = policy.auth_ttl + policy.auth_grace
-            await _prune(list(knowledge.keys()), knowledge.get, cache.blobs, table.delete, longest_grant)
+            await _prune(list(fact_cache.keys()), fact_cache.get, cache.blobs, table.delete, longest_grant)
             left = len(table.items())
 
 

@@ -12,10 +12,10 @@ from p2pimg.oci.reference import Repository
 from p2pimg.pull.access import Access, Gate
 from p2pimg.pull.announcer import Announcer
 from p2pimg.pull.blobs import Blobs
+from p2pimg.pull.fact_cache import FactCache
 from p2pimg.pull.journal.arrivals import arrivals_of
 from p2pimg.pull.journal.images import ImagePulls
 from p2pimg.pull.journal.journal import Journal
-from p2pimg.pull.knowledge import Knowledge
 from p2pimg.pull.manifests import Manifests
 from p2pimg.pull.origin import Origin
 from p2pimg.pull.prefetch import Prefetcher
@@ -34,16 +34,17 @@ _LIST_DEADLINE = 25
 class Puller:
     def __init__(self, parts: Parts, node: Node, content: ContentStore | None) -> None:
         self.parts, self.node = parts, node
-        self.knowledge = Knowledge(parts)
-        self.gate = Gate(parts, self.knowledge)
+        self.facts = FactCache(parts)
+        self.knowledge = self.facts  # its name in release 0.1.0
+        self.gate = Gate(parts, self.facts)
         self.transfers = Transfers(parts)
         self.shares = self.transfers  # its name in release 0.1.0
-        self.knowledge.trails = self.transfers.trails
+        self.facts.trails = self.transfers.trails
         origin = Origin(parts)
-        self.manifests = Manifests(parts, self.knowledge, self.gate, origin)
+        self.manifests = Manifests(parts, self.facts, self.gate, origin)
         self.referrers = Referrers(parts, self.gate, self.manifests.share, self.manifests.find)
         self.blobs = Blobs(parts, self.gate, origin, self.transfers, content)
-        self.announcer = Announcer(parts, self.knowledge, self.transfers, node)
+        self.announcer = Announcer(parts, self.facts, self.transfers, node)
         self.announcer.can_wait = self.manifests.relayed
         self._prefetcher = Prefetcher(parts, self.blobs)
         self.evicted = self.manifests.evicted

@@ -21,7 +21,7 @@ from p2pimg.oci.errors import NotFound, Unavailable
 from p2pimg.oci.login import Login
 from p2pimg.oci.manifest import MAX_MANIFEST_BYTES, OCI_INDEX, Descriptor
 from p2pimg.pull.access import Access, Gate
-from p2pimg.pull.knowledge import PATIENCE
+from p2pimg.pull.fact_cache import PATIENCE
 from p2pimg.transfer.parts import Parts
 from p2pimg.upstream.client import Listing
 
@@ -40,15 +40,15 @@ def is_signature_tag(target: str) -> bool:
 
 class Misses:
     def __init__(self, parts: Parts, gate: Gate) -> None:
-        self._parts, self._gate, self._knowledge = parts, gate, gate.knowledge
+        self._parts, self._gate, self._facts = parts, gate, gate.facts
 
     async def remembering(self, access: Access, key: str, find: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs `find`, which admits the item `key`, unless that is known to be missing."""
         miss_key = f"miss/{key}#{'+'.join(map(self._gate.fingerprint, access.logins))}"
         ttl = self._parts.policy.tag_ttl
-        if not any(fact and fact.is_fresh(ttl) for fact in map(self._knowledge.get, (key, miss_key))):
-            await asyncio.gather(self._knowledge.peek(key), self._knowledge.peek(miss_key))
-        miss, item = self._knowledge.get(miss_key), self._knowledge.get(key)
+        if not any(fact and fact.is_fresh(ttl) for fact in map(self._facts.get, (key, miss_key))):
+            await asyncio.gather(self._facts.peek(key), self._facts.peek(miss_key))
+        miss, item = self._facts.get(miss_key), self._facts.get(key)
         if miss and item and item.age < miss.age:  # it has been found or purged since
             miss = None
         if miss and miss.is_fresh(ttl):
@@ -59,14 +59,14 @@ class Misses:
             async with asyncio.timeout(0.9 * PATIENCE if miss else None):
                 found = await find()
         except NotFound as error:
-            await self._knowledge.publish(Fact(miss_key, str(error).encode()))
+            await self._facts.publish(Fact(miss_key, str(error).encode()))
             raise
         except (Unavailable, TimeoutError):
             if not miss:
                 raise
         else:
-            item = self._knowledge.get(key)
-            miss = self._knowledge.get(miss_key) if miss else None
+            item = self._facts.get(key)
+            miss = self._facts.get(miss_key) if miss else None
             if not miss or (item and item.age < miss.age):
                 return found
         self._parts.traffic.events["stale"] += 1

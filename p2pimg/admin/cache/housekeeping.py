@@ -25,7 +25,7 @@ from p2pimg.admin.patterns import Patterns, is_pattern
 from p2pimg.admin.preheat.plans import key_of
 from p2pimg.cluster.facts import Fact
 from p2pimg.cluster.roster import Node
-from p2pimg.pull.knowledge import Knowledge
+from p2pimg.pull.fact_cache import FactCache
 
 R = TypeVar("R")
 
@@ -38,9 +38,9 @@ def troubles_of(gathered: Gathered[R], nodes: Sequence[Node]) -> list[Trouble]:
 
 
 class Housekeeping:
-    def __init__(self, knowledge: Knowledge, fanout: Fanout, orders: Orders | None = None) -> None:
+    def __init__(self, knowledge: FactCache, fanout: Fanout, orders: Orders | None = None) -> None:
         """Without `orders`, nodes that are away don't catch up."""
-        self._knowledge, self._fanout, self._orders = knowledge, fanout, orders
+        self._facts, self._fanout, self._orders = knowledge, fanout, orders
 
     async def list_cache(self, call: ListCache) -> Holdings:
         patterns = Patterns(call.images)
@@ -73,7 +73,7 @@ class Housekeeping:
         """An import is withdrawn from the whole cluster, or its name would lead to nothing."""
         imports = []
         for image in parse_names(call.images):
-            if (fact := await self._knowledge.peek(key_of(image))) and fact.lasting and fact.value:
+            if (fact := await self._facts.peek(key_of(image))) and fact.lasting and fact.value:
                 imports.append(str(image))
         changes = await self._change(RemoveHere, call.images, call.cluster, order="remove")
         if imports:
@@ -88,7 +88,7 @@ class Housekeeping:
         """The coordinators' copy goes for those who ask later, and each node's own for its own clients."""
         changes = await self._change(PurgeHere, call.images, cluster=True, order="purge")
         for image in parse_names(call.images):
-            await self._knowledge.publish(Fact(key_of(image), b""))
+            await self._facts.publish(Fact(key_of(image), b""))
         return changes
 
     async def _change(

@@ -61,13 +61,13 @@ def _names_commit(name: str) -> bool:
 
 class Images:
     def __init__(self, puller: Puller) -> None:
-        self._puller, self._cache, self._knowledge = puller, puller.parts.cache, puller.knowledge
+        self._puller, self._cache, self._facts = puller, puller.parts.cache, puller.facts
 
     async def names(self) -> dict[str, Digest]:
         """Every name that this node has resolved, whether or not it holds the image."""
         named: dict[str, Digest] = {}
-        for count, key in enumerate(list(self._knowledge.keys())):
-            if (name := name_in(key)) and (fact := self._knowledge.get(key)) and fact.value:
+        for count, key in enumerate(list(self._facts.keys())):
+            if (name := name_in(key)) and (fact := self._facts.get(key)) and fact.value:
                 named[name] = descriptor_of(fact).digest
             if count % 500 == 0:
                 await asyncio.sleep(0)

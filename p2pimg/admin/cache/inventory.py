@@ -50,7 +50,7 @@ class PurgeHere(Call[list[Change]]):
 
 class Inventory:
     def __init__(self, puller: Puller) -> None:
-        self._puller, self._cache, self._knowledge = puller, puller.parts.cache, puller.knowledge
+        self._puller, self._cache, self._facts = puller, puller.parts.cache, puller.facts
         self._images = Images(puller)
         handlers = puller.parts.network.handlers
         handlers.add(ListHere, self._list)
@@ -122,7 +122,7 @@ class Inventory:
     async def _remove(self, call: RemoveHere, caller: str) -> list[Change]:
         doomed: dict[str, set[Digest]] = {}
         for image in parse_names(call.images):
-            fact = self._knowledge.get(key_of(image))
+            fact = self._facts.get(key_of(image))
             named: Iterable[Digest] = ()
             if fact and fact.value:
                 named = (await self._images.contents(descriptor_of(fact).digest)).digests
@@ -132,11 +132,11 @@ class Inventory:
     async def _purge(self, call: PurgeHere, caller: str) -> list[Change]:
         changes = []
         for image in parse_names(call.images):
-            fact = self._knowledge.get(key_of(image))
+            fact = self._facts.get(key_of(image))
             changes.append(Change(str(image), nodes=int(bool(fact and fact.value))))
             if call.issued:  # published, since this node may be the tag's coordinator too
-                await self._knowledge.publish(Fact(key_of(image), b"", max(0, time.time() - call.issued)))
+                await self._facts.publish(Fact(key_of(image), b"", max(0, time.time() - call.issued)))
             else:
-                self._knowledge.purge(key_of(image))
+                self._facts.purge(key_of(image))
         await self._cache.records.save()
         return changes

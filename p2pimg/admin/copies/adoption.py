@@ -100,11 +100,11 @@ class Adopter:
         if not (plan := await local_plan(puller, name, digest)):
             raise Unavailable("containerd's content store has no manifest of it for this platform")
         has_login = bool((await puller.access(name.repository, ANONYMOUS)).node_login)
-        is_new = not all((fact := puller.knowledge.get(key)) and fact.value for key in item_keys(plan))
+        is_new = not all((fact := puller.facts.get(key)) and fact.value for key in item_keys(plan))
         if is_new:
             # A tag that the cluster knows is left alone. Learning that it has moved to an image that no node
             # holds would make it useless in an outage.
-            known = await puller.knowledge.peek(key_of(name))
+            known = await puller.facts.peek(key_of(name))
             if not known or not known.value:
                 with suppress(NotFound):  # the tag was deleted, and the image may still be there
                     await self._planner.resolve(name, ANONYMOUS)

@@ -110,7 +110,7 @@ class Keeper:
 
     def _describe_use(self, name: Reference, plan: Plan) -> Holding:
         def is_known(key: str) -> bool:
-            return bool((fact := self._puller.knowledge.get(key)) and fact.value)
+            return bool((fact := self._puller.facts.get(key)) and fact.value)
 
         problem, digest = "", Digest(plan.version)
         if name in self._adopter.images and not all(map(is_known, item_keys(plan))):
@@ -120,11 +120,11 @@ class Keeper:
         return Holding(_key_of(plan), digest, plan.size, whole, True, seen, problem)
 
     async def _find_images_in_use(self) -> None:
-        knowledge, found = self._puller.knowledge, {}
+        fact_cache, found = self._puller.facts, {}
         in_runtime = {(name, image.digest) for name, image in self._adopter.images.items()}
         pulled = set()
-        for key in [key for key in knowledge.keys() if key.startswith("tag/")]:  # noqa: SIM118 - not a dict
-            if (fact := knowledge.get(key)) and fact.value and fact.age < LINGER:
+        for key in [key for key in fact_cache.keys() if key.startswith("tag/")]:  # noqa: SIM118 - not a dict
+            if (fact := fact_cache.get(key)) and fact.value and fact.age < LINGER:
                 with suppress(Invalid):  # a model's branch is no image
                     pulled.add((Reference.parse(key.removeprefix("tag/")), descriptor_of(fact).digest))
         for image in in_runtime | pulled:
@@ -161,8 +161,8 @@ class Keeper:
             raise NotFound(f"{puller.node.name} no longer has the manifest of {plan.image}")
         # The logins that were granted the repository go along, so that they outlive this node too.
         grant = grant_key(Reference.parse(plan.image).repository, "")
-        grants = [key for key in puller.knowledge.keys() if key.startswith(grant)]  # noqa: SIM118 - not a dict
-        facts = filter(None, map(puller.knowledge.get, [*fact_keys(plan), *grants[-_MAX_GRANTS:]]))
+        grants = [key for key in puller.facts.keys() if key.startswith(grant)]  # noqa: SIM118 - not a dict
+        facts = filter(None, map(puller.facts.get, [*fact_keys(plan), *grants[-_MAX_GRANTS:]]))
         return msgspec.structs.replace(plan, manifests=manifests, facts=list(facts))
 
     def _kept_plan(self, key: Key) -> Plan:
@@ -194,7 +194,7 @@ class Keeper:
         ):
             raise Unavailable("kept copies would take more than half of its --cache-size")
         for fact in plan.facts:
-            self._puller.knowledge.learn(fact)
+            self._puller.facts.learn(fact)
         repository = Reference.parse(plan.image).repository
         access = await self._puller.access(repository, ANONYMOUS) if call.may_read else Access(repository, ())
         await self._warmer.hold(plan, access, _PIN + call.key[1])

@@ -119,7 +119,7 @@ class Evictions:
     async def _digest_of(self, image: Reference) -> Digest:
         if isinstance(image.target, Digest):
             return image.target
-        if (fact := await self._puller.knowledge.peek(key_of(image))) and fact.value:
+        if (fact := await self._puller.facts.peek(key_of(image))) and fact.value:
             return descriptor_of(fact).digest
         with suppress(NotFound):  # the same command again, which must not hit the mended image
             return max(self._matching(str(image)), key=lambda eviction: eviction.since).digest

@@ -72,7 +72,7 @@ class _Kept(msgspec.Struct):
 class Imports:
     def __init__(self, puller: Puller, fanout: Fanout) -> None:
         self._puller, self._fanout, self._parts = puller, fanout, puller.parts
-        self._knowledge, self._cache = puller.knowledge, puller.parts.cache
+        self._facts, self._cache = puller.facts, puller.parts.cache
         self._table = self._cache.records.table("imports")
         self._kept: dict[str, _Kept] = {}  # oldest first
         for _, stored in self._table.items():
@@ -95,7 +95,7 @@ class Imports:
         if kept.id not in self._kept and sum(map(self._is_current, self._kept.values())) >= MAX_KEPT:
             raise Unavailable(f"this node keeps {MAX_KEPT} imported images already: purge some")
         for fact in (*kept.item_facts(), kept.tag_fact()):
-            self._knowledge.learn(fact)
+            self._facts.learn(fact)
         if self._is_current(kept):
             self._cache.pin(PIN + contents.reference, contents.items)
         self._kept.pop(kept.id, None)
@@ -121,8 +121,8 @@ class Imports:
     async def run(self) -> None:
         await self._parts.coordinators.settled.wait()
         for kept in self._kept.values():
-            if not self._knowledge.get(kept.tag_key):  # pushed out of the bounded table of facts
-                self._knowledge.learn(kept.tag_fact())
+            if not self._facts.get(kept.tag_key):  # pushed out of the bounded table of facts
+                self._facts.learn(kept.tag_fact())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._review_now_and_then())
             while True:
@@ -134,8 +134,8 @@ class Imports:
         undone: list[_Kept] = []
         surplus, pins = len(self._kept) - MAX_KEPT, self._cache.pins() if self._kept else {}
         for kept in self._kept.values():
-            if not (tag := self._knowledge.get(kept.tag_key)):
-                self._knowledge.learn(kept.tag_fact())
+            if not (tag := self._facts.get(kept.tag_key)):
+                self._facts.learn(kept.tag_fact())
             elif not self._is_current(kept):
                 if pins.get(PIN + kept.contents.reference) == list(kept.contents.items):
                     self._cache.unpin(PIN + kept.contents.reference)
@@ -157,15 +157,15 @@ class Imports:
         needed = {fact.key for kept in self._kept.values() for fact in kept.item_facts()}
         for kept in undone:
             # The tag goes along, or the other keeper would restore the digests.
-            tag = self._knowledge.get(kept.tag_key)
+            tag = self._facts.get(kept.tag_key)
             voids = [Fact(fact.key, b"") for fact in kept.item_facts() if fact.key not in needed]
             await self._broadcast([tag, *voids] if tag else voids)
 
     async def _restore_facts(self, kept: _Kept) -> None:
         """Layers are shared, and whoever undoes one import can't know of those that other nodes keep."""
-        lost = [f for f in kept.item_facts() if not ((own := self._knowledge.get(f.key)) and own.lasting)]
+        lost = [f for f in kept.item_facts() if not ((own := self._facts.get(f.key)) and own.lasting)]
         if lost and self._is_current(kept):
-            await self._knowledge.peek(kept.tag_key)
+            await self._facts.peek(kept.tag_key)
             if self._is_current(kept):
                 await self._broadcast(lost)
 
@@ -175,9 +175,9 @@ class Imports:
         while True:
             was_alone = self._is_alone()
             for kept in list(self._kept.values()):
-                await self._knowledge.peek(kept.tag_key)
+                await self._facts.peek(kept.tag_key)
                 for fact in kept.item_facts() if is_first and self._is_current(kept) else ():
-                    await self._knowledge.peek(fact.key)
+                    await self._facts.peek(fact.key)
                 await self._restore_facts(kept)
                 if self._is_current(kept) and PIN + kept.contents.reference in self._cache.pins():
                     await self._review(kept)
@@ -260,15 +260,15 @@ class Imports:
     async def _broadcast(self, facts: Iterable[Fact]) -> Published:
         """Coordinators first, since they answer for every node that the broadcast misses."""
         facts = list(facts)
-        await asyncio.gather(*map(self._knowledge.publish, facts))
-        current = [own for fact in facts if (own := self._knowledge.get(fact.key))]
+        await asyncio.gather(*map(self._facts.publish, facts))
+        current = [own for fact in facts if (own := self._facts.get(fact.key))]
         gathered = await self._fanout.gather(LearnImport(current), list(await self._fanout.listed()))
         missed = sorted(gathered.silent | gathered.refusals)
         return Published(self._puller.node.name, len(gathered.answers), missed)
 
     def _on_learn(self, call: LearnImport, caller: str) -> None:
         for fact in call.facts:
-            self._knowledge.learn(fact)
+            self._facts.learn(fact)
             self._voided |= not fact.value
         self._bell.ring()
 
@@ -276,7 +276,7 @@ class Imports:
         return max(self._puller.announcer.cluster_size, len(self._parts.coordinators.live())) < 2
 
     def _is_current(self, kept: _Kept) -> bool:
-        tag = self._knowledge.get(kept.tag_key)
+        tag = self._facts.get(kept.tag_key)
         return bool(
             tag and tag.value and tag.lasting and descriptor_of(tag).digest == kept.contents.top.digest
         )

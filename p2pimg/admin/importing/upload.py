@@ -89,7 +89,7 @@ class ImportUploads:
         """Raises Forbidden if the tag may be a registry's. Gives the reason if that can't be asked."""
         repository, tag, registry = reference.repository, reference.target, reference.repository.registry
         way_out = "choose another name with --name, or pass --force to shadow it"
-        if (fact := await self._puller.knowledge.peek(tag_key(repository, tag))) and fact.value:
+        if (fact := await self._puller.facts.peek(tag_key(repository, tag))) and fact.value:
             if fact.lasting:
                 return ""
             raise Forbidden(f"the cluster knows {reference} from its registry: {way_out}")

@@ -61,7 +61,7 @@ class HubModels:
             *(source_key(Digest(entry.digest)) for entry in chosen if entry.digest),
             *(proof_key(HUB, Digest(entry.digest)) for entry in chosen if entry.digest),
         ]
-        facts = [fact for key in dict.fromkeys(keys) if (fact := self._puller.knowledge.get(key))]
+        facts = [fact for key in dict.fromkeys(keys) if (fact := self._puller.facts.get(key))]
         blobs = [(revision.tree_blob.digest, revision.tree_blob.size), *sorted(sizes.items())]
         return Plan(str(model), [], blobs, facts, revision.commit, is_private)
 
@@ -75,7 +75,7 @@ class HubModels:
         if blob.digest == top.digest:
             return
         if not (entry := self._entries.get(top.digest, {}).get(blob.digest)):
-            known = await asyncio.to_thread(known_blobs, self._puller.knowledge, tree)
+            known = await asyncio.to_thread(known_blobs, self._puller.facts, tree)
             self._entries[top.digest] = known
             if len(self._entries) > _TREES_REMEMBERED:
                 self._entries.popitem(last=False)

@@ -107,7 +107,7 @@ async def make_plan(puller: Puller, access: Access, image: Reference, top: Manif
     plan = Plan(str(image), [(m.digest, m.body) for m in chain], list(sizes.items()), [], top.digest)
     logins = dict.fromkeys((ANONYMOUS, access.logins[0]))
     grants = [grant_key(image.repository, puller.gate.fingerprint(login)) for login in logins]
-    plan.facts = [fact for key in (*grants, *fact_keys(plan)) if (fact := puller.knowledge.get(key))]
+    plan.facts = [fact for key in (*grants, *fact_keys(plan)) if (fact := puller.facts.get(key))]
     return plan
 
 

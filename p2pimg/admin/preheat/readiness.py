@@ -96,7 +96,7 @@ class ReadinessCheck:
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(_TAG_WITHIN):
                 return (await self._warmer.planner.resolve(image, ANONYMOUS, max_age)).version
-        fact = None if isinstance(image, Model) else await self._puller.knowledge.peek(key_of(image))
+        fact = None if isinstance(image, Model) else await self._puller.facts.peek(key_of(image))
         return descriptor_of(fact).digest if fact and fact.value else ""
 
     async def _on_how_ready(self, call: HowReady, caller: str) -> NodeReadiness:
@@ -126,7 +126,7 @@ class ReadinessCheck:
         """The digest that this node knows the image by, and why it is not ready."""
         if isinstance(image, Model):
             plan = self._warmer.last_plan(str(image))
-        elif (fact := self._puller.knowledge.get(key_of(image))) and fact.value:
+        elif (fact := self._puller.facts.get(key_of(image))) and fact.value:
             plan = await local_plan(self._puller, image, descriptor_of(fact).digest)
         else:
             plan = None

@@ -168,7 +168,7 @@ class Warmer:
         try:
             repository = parse_name(plan.image).repository
             for fact in plan.facts:
-                self._puller.knowledge.learn(fact)
+                self._puller.facts.learn(fact)
             if not access:
                 access = await self._puller.access(repository, ANONYMOUS)
                 access = access if call.may_read else Access(repository, ())

@@ -50,7 +50,7 @@ class _Flight:
         self.clients = 0  # those who got a stale answer have left
 
 
-class Knowledge:
+class FactCache:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._coordinators = parts, parts.coordinators
         self.trails: Callable[[Repository], bool] = lambda repository: False  # another node is ahead in it
