@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from p2pimg.cluster.coordinators import Coordinators
 from p2pimg.cluster.leases import Announce, Join, Leave, Locate, Placement, Renew, turn_seconds
 from p2pimg.cluster.takeover import rival_reader, wait_for_ranks
 from p2pimg.cluster.wire import Call
@@ -33,6 +34,8 @@ _COLD_PATIENCE = 4.0  # with nothing served, while another node may still get th
 _OUTAGE_MEMORY = 30.0  # for which a node that could not reach a registry lets others go first
 _SHY_FOR = 2.0  # a node that has just given the lease up does not want it back
 _VACANT_AFTER = 1.0  # a lease that stays free this long is one that no other node wants
+_NEWS_OF_DEATH = 0.02, 0.05, 0.1  # pauses; in all less than other nodes defer to a dead reader's follower
+_JOIN_TIMEOUT = 20
 _STAND_INS = 2
 _REFUSALS = Denied, NotFound, Forbidden, Invalid, WrongSize
 
@@ -50,6 +53,19 @@ def stand_ins(parts: Parts, route: str) -> list[str]:
     """The nodes to ask for help with a registry that this one can't reach."""
     ranks = parts.coordinators.top(route, _STAND_INS + 1)
     return [member for member in ranks if member not in parts.network.own][:_STAND_INS]
+
+
+async def _ask_to_join(coordinators: Coordinators, call: Join) -> Placement:
+    """A reader's follower may see it die a moment before the coordinator does, and then asks again.
+
+    Otherwise the lease would go to a node further down the chain, which has to wait for that to run dry.
+    """
+    for pause in _NEWS_OF_DEATH:
+        placement = await coordinators.ask(call.digest, call, _JOIN_TIMEOUT)
+        if not coordinators.network.is_dead(placement.reader):
+            return placement
+        await asyncio.sleep(pause)
+    return await coordinators.ask(call.digest, call, _JOIN_TIMEOUT)
 
 
 class LeaseClient:
@@ -94,7 +110,7 @@ class LeaseClient:
         call = Join(self._digest, self._zone, self._is_willing(time.monotonic()), question.stalled, avoid)
         call.registry = next((origin.registry for origin in self._context.origins.usable()), "")
         try:
-            placement = await self._coordinators.ask(self._digest, call, 20)
+            placement = await _ask_to_join(self._coordinators, call)
         except Unavailable as error:
             raise _CoordinatorSilent(str(error)) from None
         now = time.monotonic()

@@ -15,6 +15,7 @@ from p2pimg.cluster.roster import Node as Entry
 from p2pimg.cluster.service import Coordinator
 from p2pimg.oci.address import Address
 from p2pimg.oci.digest import Digest
+from p2pimg.transfer.lease_client import _ask_to_join
 from tests.overload.nodes import Node, stop, until
 
 BLOB = Digest.of(b"blob")
@@ -63,6 +64,30 @@ async def test_a_dead_readers_lease_and_permit_are_freed_but_not_those_of_one_th
     next_claim = Claim("next", follower.address, "app", SMALL)
     assert (await follower.network.ask(owner.address, Acquire("registry", next_claim), 30)).granted
     assert (await follower.network.ask(owner.address, Join(BLOB))).lease
+
+
+async def test_a_follower_that_sees_the_reader_die_before_the_coordinator_does_gets_the_lease(
+    nodes, monkeypatch
+):
+    monkeypatch.setattr("p2pimg.cluster.leases.LEASE_TTL", 600)
+    owner, reader, follower, _ = nodes
+    assert (await reader.network.ask(owner.address, Join(BLOB))).lease
+    await stop(reader.dialling)
+    await reader.kill()  # its link to the coordinator is still open
+    follower.network.dial(reader.address)
+    await until(lambda: follower.network.is_dead(reader.address))
+    ask, named = follower.coordinators.ask, []
+
+    async def ask_and_then_hang_up(*args):
+        placement = await ask(*args)
+        named.append(placement.reader)
+        await hang_up(reader)
+        await until(lambda: owner.network.is_dead(reader.address))
+        return placement
+
+    monkeypatch.setattr(follower.coordinators, "ask", ask_and_then_hang_up)
+    assert (await _ask_to_join(follower.coordinators, Join(BLOB, avoid=[reader.address]))).lease
+    assert named == [reader.address, follower.address]
 
 
 async def test_nodes_with_different_lists_agree_on_stand_ins_and_only_the_last_goes_alone(nodes):
