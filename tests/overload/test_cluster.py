@@ -16,9 +16,10 @@ BUDGET = 3
 LAYERS = [3 * MIB, 1.5 * MIB, 300 * KIB, 20 * KIB]
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("overload")) as made:
+@pytest.fixture
+def site(tmp_path):
+    """A new one for each test, since a node that has been paused is patient with its peers for long after."""
+    with Site(tmp_path) as made:
         form(made, 6, "--origin-connections", BUDGET)
         yield made
         assert not errors_logged(made.daemons)

@@ -10,6 +10,7 @@ from p2pimg.admin.messages import Preheat
 from p2pimg.admin.pulls.messages import ListPulls, Query
 from p2pimg.demo.images import MIB, make_image, make_index
 from p2pimg.oci.errors import Invalid, NotFound
+from p2pimg.store.records import Records
 from tests.admin.commands import HOST, as_json, connect
 from tests.lab.client import PullError
 from tests.lab.waiting import wait_for
@@ -27,6 +28,12 @@ def ended(daemon, image, count=1):
         return len(found) >= count and all(r.outcome != "running" for r in found) and found[::-1]
 
     return wait_for(probe, f"{count} pulls of {image} to end", interval=0.2)
+
+
+def stored_pulls(daemon):
+    stored = Records(daemon.data_dir)
+    stored.load()
+    return b"".join(value for _, value in stored.table("pulls").items())
 
 
 def logged(daemon, image):
@@ -124,7 +131,7 @@ def test_records_outlast_a_kill_and_show_what_it_interrupted(daemons, registry):
     registry.faults.stall_after = 2 * MIB
     with ThreadPoolExecutor(1) as pool:
         pulling = pool.submit(victim.pull, "killed:during")
-        wait_for(lambda: any(r.held > MIB and r.seconds > 1 for r in records(victim, "killed")), "a part")
+        wait_for(lambda: b"killed:during" in stored_pulls(victim), "the running pull to be on disk")
         victim.kill()
         with suppress(OSError, PullError):
             pulling.result()
