@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from p2pimg.cluster import facts, leases, roster
 from p2pimg.cluster.budget import Limits
 from p2pimg.cluster.budgets import Budgets
-from p2pimg.cluster.coordinators import Coordinators
+from p2pimg.cluster.coordinators import PROBED, Coordinators
 from p2pimg.cluster.facts import Finding, Lookup
 from p2pimg.cluster.wire import Call, Hello
 from p2pimg.oci.beat import until_beat
@@ -25,6 +25,14 @@ _GATHERED_WITHIN = 0.02
 _SWEEP_EVERY = 60.0
 _FACTS_PER_NODE = 100
 _NEW_FOR = 180.0  # the nodes of a large cluster take this long to come back and announce
+
+
+def _gathering_seconds(cluster_size: int, lag: float) -> float:
+    """A busy coordinator's crowd gathers slowly, and each passing neighbour costs a handshake.
+
+    In a small cluster those are few, and a node that joins a chain late would never make up the time.
+    """
+    return min(leases.GATHERING + 8 * lag * (cluster_size > PROBED), _LONGEST_GATHERING)
 
 
 class Coordinator:
@@ -98,8 +106,7 @@ class Coordinator:
         # One timer for a caller's whole batch, so that its answers leave in one message too.
         loop, moment = asyncio.get_running_loop(), int(now / _GATHERED_WITHIN)
         if moment not in self._gathering:
-            # A busy coordinator's crowd gathers slowly, and each passing neighbour costs a handshake.
-            wait = min(leases.GATHERING + 8 * self._network.lag(), _LONGEST_GATHERING)
+            wait = _gathering_seconds(self._coordinators.cluster_size, self._network.lag())
             loop.call_later(wait, self._place_gathered, moment)
         answer: asyncio.Future[leases.Placement] = loop.create_future()
         self._gathering.setdefault(moment, []).append((answer, caller, call, placement))

@@ -27,7 +27,7 @@ async def test_every_waiter_is_answered(monkeypatch, seed):
 
     monkeypatch.setattr(service.asyncio, "sleep", hurried)
     monkeypatch.setattr(service.leases, "GATHERING", 0)
-    coordinators = Mock(network=Mock(handlers=handlers, lag=lambda: 0))
+    coordinators = Mock(network=Mock(handlers=handlers, lag=lambda: 0), cluster_size=40)
     running = asyncio.create_task(service.Coordinator(coordinators, None, lambda: clock[0]).run())
     held = []
     for turn in range(300):
@@ -55,3 +55,8 @@ async def test_every_waiter_is_answered(monkeypatch, seed):
     await asyncio.wait([running])
     assert waiting
     assert all(answer.done() and answer.result() is not None for answer in held)
+
+
+@pytest.mark.parametrize(("cluster_size", "lag", "seconds"), [(48, 0.25, 0.1), (128, 0.25, 2.1), (128, 9, 4)])
+def test_only_a_large_clusters_nodes_wait_longer_for_a_busy_coordinator(cluster_size, lag, seconds):
+    assert service._gathering_seconds(cluster_size, lag) == pytest.approx(seconds)
