@@ -33,7 +33,7 @@ _LIST_DEADLINE = 25
 
 class Puller:
     def __init__(self, parts: Parts, node: Node, content: ContentStore | None) -> None:
-        self.parts, self.node = parts, node
+        self.parts, self.node, self.content = parts, node, content
         self.facts = FactCache(parts)
         self.knowledge = self.facts  # its name in release 0.1.0
         self.gate = Gate(parts, self.facts)

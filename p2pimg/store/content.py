@@ -76,6 +76,12 @@ class ContentStore:
                 file = self._files.setdefault(digest, _File(stamp, time.monotonic() + self._settle))
                 self._borrow(digest, file, announce=True)
 
+    async def withdraw(self, digest: Digest) -> None:
+        """No later scan borrows the file that containerd has now. The caller removes the cache's blob."""
+        await self.look_for(digest)
+        if file := self._files.get(digest):
+            file.bad = True
+
     async def _look(self, *, announce: bool) -> None:
         known = list(self._files)
         if (found := await asyncio.to_thread(self._list)) is None:

@@ -56,6 +56,32 @@ def test_containerds_pulls_are_recorded_and_a_bad_image_leaves_it(network, tmp_p
         assert done.returncode == 1 and "refused and out of the cache, but" in done.stderr
 
 
+def test_an_evicted_image_is_not_borrowed_back_from_containerd(network, tmp_path):
+    """With no socket containerd keeps its files. With one, it keeps them for a moment."""
+    images = {tag: busybox_image([200_000], seed=seed) for seed, tag in enumerate(("bad", "direct"))}
+    none = tmp_path / "none"
+    options = ["--containerd-root", ROOT, "--containerd-socket", none, "--docker-socket", none]
+    with (
+        Registry(tmp_path / "registry", network.hub) as registry,
+        Box(network.add(), tmp_path / "box") as box,
+        Containerd(box, "2") as runtime,
+        Daemon(tmp_path / "node", registry.upstreams, host=box, options=options) as daemon,
+    ):
+        name = {tag: registry.push(f"app:{tag}", image) for tag, image in images.items()}
+        runtime.use_mirror(registry.name, daemon.url, mirror=None)
+        runtime.cri_pull(name["bad"])
+        assert as_json(daemon, "evict", name["bad"])["no_socket"]
+
+        def listed():
+            return [row["image"] for row in as_json(daemon, "cache", "ls")["images"]]
+
+        # The second image shows only after a scan of the content store, which passes the first one's files.
+        runtime.use_mirror(registry.name, registry.url, mirror=None)
+        runtime.cri_pull(name["direct"])
+        wait_for(lambda: name["direct"] in listed(), "a scan of containerd's files", interval=0.3)
+        assert listed() == [name["direct"]]
+
+
 def test_evict_deletes_an_image_from_docker_engine(network, tmp_path):
     need_program("dockerd", "docker")
     with (

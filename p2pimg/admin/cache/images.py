@@ -129,6 +129,9 @@ class Images:
         # Other names for the same manifest go with it.
         others = [contents for contents in (await self.held()).values() if contents.top not in every]
         needed = cache.pinned().union(*(contents.digests for contents in others))
+        if force and (content := self._puller.content):
+            for digest in every - needed:
+                await content.withdraw(digest)
         deadline, changes = time.monotonic() + _IN_USE_FOR, []
         for image, digests in doomed.items():
             changes.append(change := Change(image, nodes=int(bool(digests))))
