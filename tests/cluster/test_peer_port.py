@@ -6,9 +6,7 @@ It runs in a network namespace with no way out, so that no invented name or addr
 import asyncio
 import json
 import random
-import time
-from contextlib import asynccontextmanager, suppress
-from socket import SHUT_RDWR
+from contextlib import suppress
 
 import aiohttp
 import msgspec
@@ -16,12 +14,12 @@ import pytest
 from msgspec.inspect import type_info
 
 from p2pimg.cluster import wire
-from p2pimg.cluster.keys import Keys
 from p2pimg.cluster.wire import Frame
 from tests.cluster.messages import DIGESTS, all_calls, damage, invent
 from tests.lab.daemon import Daemon, new_key_file
 from tests.lab.needs import CHECKOUT
 from tests.lab.network import Network
+from tests.lab.peer_link import link
 
 pytestmark = pytest.mark.real
 
@@ -39,21 +37,6 @@ def daemon(tmp_path_factory):
         key_file = new_key_file(folder)
         with Daemon(folder / "daemon", upstreams, host=host, key_file=key_file, options=options) as running:
             yield running
-
-
-@asynccontextmanager
-async def link(daemon, hello=None):
-    tls = Keys(daemon.key_file.read_text().strip()).client
-    url = f"https://{daemon.peer_address}{wire.LINK_PATH}"
-    async with aiohttp.ClientSession() as session, session.ws_connect(url, ssl=tls) as socket:
-        await socket.send_bytes(hello or wire.encode(wire.Hello("127.0.0.1:1", "boot", "0", time.time())))
-        wire.decode(await socket.receive_bytes(), wire.Hello)
-        raw = socket.get_extra_info("socket")
-        yield socket
-        with suppress(OSError):
-            raw.shutdown(SHUT_RDWR)  # an orderly close, with bytes still unsent, could outlast the loop
-    while raw.fileno() != -1:  # noqa: ASYNC110 - there is no event for it
-        await asyncio.sleep(0.001)
 
 
 def frame(id, name, body):

@@ -2,20 +2,18 @@
 
 import asyncio
 import re
-import time
 
-import aiohttp
 import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from p2pimg.cluster import wire
-from p2pimg.cluster.keys import Keys
 from tests.cluster.test_protocol_1 import GOLDEN
 from tests.lab.client import Client
 from tests.lab.daemon import cluster, patched
 from tests.lab.images import MIB, random_image
 from tests.lab.needs import CHECKOUT
+from tests.lab.peer_link import link
 from tests.lab.ports import free_port
 from tests.lab.registry import Registry
 from tests.lab.released import released_tree
@@ -100,19 +98,11 @@ def test_metrics_keep_their_types_and_labels(pair):
 async def known_calls(daemon):
     """Each call is sent with an empty body, which a daemon that knows the call refuses as Invalid."""
     names = list(GOLDEN["calls"])
-    tls = Keys(daemon.key_file.read_text().strip()).client
-    url = f"https://{daemon.peer_address}{wire.LINK_PATH}"
     answers = {}
-    async with (
-        asyncio.timeout(60),
-        aiohttp.ClientSession() as session,
-        session.ws_connect(url, ssl=tls) as link,
-    ):
-        await link.send_bytes(wire.encode(wire.Hello("127.0.0.1:1", "boot", "0", time.time())))
-        await link.receive_bytes()
-        await link.send_bytes(wire.encode([[number, name, None] for number, name in enumerate(names, 1)]))
+    async with asyncio.timeout(60), link(daemon) as socket:
+        await socket.send_bytes(wire.encode([[number, name, None] for number, name in enumerate(names, 1)]))
         while len(answers) < len(names):
-            frames = msgspec.msgpack.decode(await link.receive_bytes())
+            frames = msgspec.msgpack.decode(await socket.receive_bytes())
             answers |= {names[number - 1]: outcome for number, outcome, *_ in frames if number}
     return {name for name, outcome in answers.items() if outcome != "Unsupported"}
 
