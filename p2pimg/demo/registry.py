@@ -15,6 +15,7 @@ import asyncio
 import json
 import re
 import secrets
+import select
 import ssl
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -74,23 +75,50 @@ def refusal(status: int, code: str, headers: dict[str, str] | None = None) -> we
     return web.json_response({"errors": errors}, status=status, headers=headers)
 
 
+class _OpenConnections:
+    """Keeps the counts of connections, for all of a registry's ports."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self._transports: set[asyncio.Transport] = set()
+
+    def add(self, transport: asyncio.Transport) -> None:
+        # A busy event loop can report a new connection before the end of an earlier one. The kernel
+        # knows which clients have hung up, so it is asked before the peak is raised.
+        self._transports = {other for other in self._transports if not _has_hung_up(other)} | {transport}
+        self._counts.connections += 1
+        self._counts.open_connections = len(self._transports)
+        self._counts.peak_connections = max(self._counts.peak_connections, len(self._transports))
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        self._transports.discard(transport)
+        self._counts.open_connections = len(self._transports)
+
+
+def _has_hung_up(transport: asyncio.Transport) -> bool:
+    socket = transport.get_extra_info("socket")
+    if socket is None or socket.fileno() < 0:
+        return True
+    poll = select.poll()
+    poll.register(socket, select.POLLRDHUP)
+    return bool(poll.poll(0))
+
+
 class _CountingServer(web.Server):
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry.handle, handler_cancellation=True, access_log=None)
-        self._counts = registry.counts
+        self._open = registry._open
         self.transports: dict[object, asyncio.Transport] = {}
 
     def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
         self.transports[handler] = transport
-        self._counts.connections += 1
-        self._counts.open_connections += 1
-        self._counts.peak_connections = max(self._counts.peak_connections, self._counts.open_connections)
+        self._open.add(transport)
 
     def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
-        if self.transports.pop(handler, None):
-            self._counts.open_connections -= 1
+        if transport := self.transports.pop(handler, None):
+            self._open.remove(transport)
 
 
 class Registry:
@@ -101,6 +129,7 @@ class Registry:
         self.counts = Counts()
         self.repositories: defaultdict[str, _Repository] = defaultdict(_Repository)
         self._token = secrets.token_hex(16)
+        self._open = _OpenConnections(self.counts)
         self._listeners: list[tuple[asyncio.Server, _CountingServer]] = []
 
     @property
