@@ -58,7 +58,7 @@ def test_a_torrent_that_cannot_be_added_is_logged_and_done_without(site):
     holder.pull("app:1")
     taker.pull("app:1")
     assert taker.received() == {"upstream": 0, "swarm": 0, "peer": image.size}
-    assert "can't add a torrent" in taker.log.read_text()
+    taker.wait_for_log("can't add a torrent")
 
 
 def test_a_bug_in_the_scheduler_is_logged_and_named(tmp_path):
@@ -69,8 +69,8 @@ def test_a_bug_in_the_scheduler_is_logged_and_named(tmp_path):
         daemon.start()
         with pytest.raises(PullError, match="502"):
             daemon.pull("app:1")
-        assert "an internal error (ZeroDivisionError)" in daemon.log.read_text()
-        assert "Traceback" in daemon.log.read_text()
+        daemon.wait_for_log("an internal error (ZeroDivisionError)")
+        daemon.wait_for_log("Traceback")
 
 
 def test_a_bug_that_strikes_once_does_not_fail_the_pull(tmp_path):
@@ -90,4 +90,4 @@ s.Scheduler.decide = decide_or_fail
         with_patch(daemon, patch)
         daemon.start()
         assert daemon.pull("app:1").resumes == 0
-        assert "an internal error (ValueError)" in daemon.log.read_text()
+        daemon.wait_for_log("an internal error (ValueError)")

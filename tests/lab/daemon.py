@@ -17,6 +17,7 @@ from tests.lab.host import LOOPBACK, Host, Word, endpoint
 from tests.lab.needs import CHECKOUT
 from tests.lab.process import Process
 from tests.lab.released import as_released
+from tests.lab.waiting import wait_for
 
 SOURCES = ("upstream", "swarm", "peer")
 CARRIED_AS = {"torrent": "swarm", "stream": "peer"}
@@ -113,6 +114,10 @@ class Daemon:
         """Until exactly `count` entries of its --peers are up, itself included."""
         what = f"{self.name} to see {count} peers"
         self.process.wait_for(lambda: self.metric("p2pimg_peers", state="up") == count, what, timeout)
+
+    def wait_for_log(self, text: str) -> None:
+        """A thread writes the log, so a line can come after the answer to the request that caused it."""
+        wait_for(lambda: text in self.log.read_text(), f"{text!r} in {self.log}")
 
     def kill(self) -> None:
         if hasattr(self, "process"):

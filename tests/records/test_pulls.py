@@ -84,7 +84,8 @@ def test_a_record_says_where_the_bytes_came_from(daemons, registry):
     assert second.bytes.keys() <= {"swarm", "peer"} and sum(second.bytes.values()) == image.size
     assert (second.slowest_peer, second.slowest_peer_name) == (daemons[0].peer_address, "daemon0")
     assert again.bytes == {"cache": image.size}
-    assert logged(daemons[0], first.image)[0]["upstream_bytes"] == image.size
+    (line,) = wait_for(lambda: logged(daemons[0], first.image), "the log line")
+    assert line["upstream_bytes"] == image.size
 
 
 def test_a_layers_wait_for_the_budget_is_told_from_its_transfer(daemons, registry):

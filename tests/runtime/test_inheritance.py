@@ -226,5 +226,5 @@ def test_a_running_daemon_follows_a_change_and_never_reads_through_its_own_clust
         plant(tmp_path, {FILE: f'server = "{registry.url}"\n[host."http://{public}"]'})
         wait_for(is_served, "the daemon to read hosts.toml again")
         client.pull("app:1")
-        assert "absent.crt" in daemon.log.read_text()
+        daemon.wait_for_log("absent.crt")
     assert registry.counts().blob_bytes == sum(blob.size for blob in image.blobs)

@@ -67,7 +67,7 @@ def test_a_registry_that_limits_each_connection_is_read_in_ranges(tmp_path):
         upstream.faults.rate = MIB
         with Daemon(tmp_path, {"registry.test": upstream.url}) as daemon:
             daemon.pull("app:1")
-            assert "reading in parallel ranges" in daemon.log.read_text()
+            daemon.wait_for_log("reading in parallel ranges")
             assert daemon.received()["upstream"] <= 1.1 * 24 * MIB
         assert upstream.counts.peak_connections > 2
 

@@ -192,6 +192,6 @@ def test_a_layer_that_inflates_past_the_disks_floor_is_stopped(site):
     node = site.add_node("1.7", options=["--min-free", "50MiB"], disk="100m")
     image = Image.of([tar_layer({"small": b"x"}), layer(entry("zeros", data=bytes(64 * MIB)))])
     assert node.pull(site.push(image)) == 1
-    assert "no more free space than --min-free" in node.daemon.log.read_text()
+    node.daemon.wait_for_log("no more free space than --min-free")
     node.wait_until_nothing_is_left(image)
     assert shutil.disk_usage(node.box.path(SNAPSHOTS)).used < 66 * MIB

@@ -216,4 +216,4 @@ def test_the_snapshots_outlast_a_crash_of_containerd_and_the_next_pull_is_unpack
 def test_with_another_snapshotter_every_pull_is_left_to_containerd(site):
     node = site.add_node("1.7", snapshotter="native")
     assert node.pull(site.push(small_image("native", KIB))) == 0
-    assert "only overlayfs is supported" in node.daemon.log.read_text()
+    node.daemon.wait_for_log("only overlayfs is supported")
