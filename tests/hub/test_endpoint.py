@@ -123,9 +123,10 @@ def test_a_spent_rate_limit_pauses_every_node(hub, nodes, status):
         return (status, {"RateLimit": '"api";r=0;t=3'}, b"{}") if len(times) == 1 else None
 
     hub.intercept = spend
+    logged_before = len(nodes[0].process.output())
     with ThreadPoolExecutor() as pool:
         first = pool.submit(ask, nodes[0].url, f"api/models/org/limit-{status}-a/refs")
-        wait_for(lambda: "throttling" in nodes[0].process.output()[-2000:] and times, "the pause")
+        wait_for(lambda: "throttling" in nodes[0].process.output()[logged_before:], "the pause")
         time.sleep(0.5)
         assert ask(nodes[1].url, f"org/limit-{status}-b/resolve/main/f").body == b"x"
         assert first.result().status == 200
