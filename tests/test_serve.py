@@ -56,7 +56,7 @@ def test_a_second_daemon_on_one_folder_is_refused_and_sigterm_lets_a_pull_finish
             pull = pool.submit(daemon.pull, "app:1")
             wait_for(lambda: registry.counts.blob_bytes >= 2 * MIB, "the pull to be under way")
             stopping = pool.submit(daemon.terminate)
-            wait_for(lambda: "draining" in daemon.log.read_text(), "the daemon to drain")
+            daemon.wait_for_log("draining")
             registry.faults.stall_after = None
             assert (pull.result().size, stopping.result()) == (image.size, 0)
         lines = [json.loads(line) for line in daemon.log.read_text().splitlines()]

@@ -73,9 +73,7 @@ def test_containerds_database_is_read_while_it_runs(site, tmp_path):
 
 def test_an_image_is_checked_with_its_registry_and_not_downloaded(site):
     first = site.daemons[0]
-    wait_for(
-        lambda: f'"adopted an image of containerd\'s", "image": "{OLD}"' in first.log.read_text(), "the check"
-    )
+    first.wait_for_log(f'"adopted an image of containerd\'s", "image": "{OLD}"')
     counts = site.public.counts()
     assert (counts.blob_bytes, counts.manifest_gets) == (0, 0)
 

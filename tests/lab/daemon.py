@@ -17,7 +17,6 @@ from tests.lab.host import LOOPBACK, Host, Word, endpoint
 from tests.lab.needs import CHECKOUT
 from tests.lab.process import Process
 from tests.lab.released import as_released
-from tests.lab.waiting import wait_for
 
 SOURCES = ("upstream", "swarm", "peer")
 CARRIED_AS = {"torrent": "swarm", "stream": "peer"}
@@ -117,7 +116,7 @@ class Daemon:
 
     def wait_for_log(self, text: str) -> None:
         """A thread writes the log, so a line can come after the answer to the request that caused it."""
-        wait_for(lambda: text in self.log.read_text(), f"{text!r} in {self.log}")
+        self.process.wait_for(lambda: text in self.process.output(), f"{self.name} to log {text!r}")
 
     def kill(self) -> None:
         if hasattr(self, "process"):

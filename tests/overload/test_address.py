@@ -26,7 +26,7 @@ def test_a_node_rejoins_at_its_new_address_or_says_that_it_cannot(tmp_path, netw
 
         move(mover, "10.77.9.1")
         move(pinned, "10.77.9.2")
-        wait_for(lambda: "10.77.9.1:5051" in mover.log.read_text(), "the node to take its new address")
+        mover.wait_for_log("10.77.9.1:5051")
         mover.wait_for_peers(1)
         site.pull([coordinator, mover], "after")
         coordinator.pull("before:1")

@@ -1,6 +1,7 @@
 """Records, the count of bypassed images and `evict`, with real containerd and Docker Engine."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
@@ -16,15 +17,22 @@ from tests.lab.waiting import wait_for
 pytestmark = pytest.mark.real
 
 
-def test_containerds_pulls_are_recorded_and_a_bad_image_leaves_it(network, tmp_path):
-    images = {tag: busybox_image([200_000], seed=seed) for seed, tag in enumerate(("bad", "good", "direct"))}
-    options = ["--containerd-root", ROOT, "--containerd-socket", SOCKET, "--docker-socket", tmp_path / "none"]
+@contextmanager
+def containerd_node(network, tmp_path, socket):
+    """`socket` is where the daemon looks for containerd."""
+    options = ["--containerd-root", ROOT, "--containerd-socket", socket, "--docker-socket", tmp_path / "none"]
     with (
         Registry(tmp_path / "registry", network.hub) as registry,
         Box(network.add(), tmp_path / "box") as box,
         Containerd(box, "2") as runtime,
         Daemon(tmp_path / "node", registry.upstreams, host=box, options=options) as daemon,
     ):
+        yield registry, runtime, daemon
+
+
+def test_containerds_pulls_are_recorded_and_a_bad_image_leaves_it(network, tmp_path):
+    images = {tag: busybox_image([200_000], seed=seed) for seed, tag in enumerate(("bad", "good", "direct"))}
+    with containerd_node(network, tmp_path, SOCKET) as (registry, runtime, daemon):
         name = {tag: registry.push(f"app:{tag}", image) for tag, image in images.items()}
         runtime.use_mirror(registry.name, daemon.url, mirror=None)  # strict: there is no other way
         runtime.cri_pull(name["bad"])
@@ -59,14 +67,7 @@ def test_containerds_pulls_are_recorded_and_a_bad_image_leaves_it(network, tmp_p
 def test_an_evicted_image_is_not_borrowed_back_from_containerd(network, tmp_path):
     """With no socket containerd keeps its files. With one, it keeps them for a moment."""
     images = {tag: busybox_image([200_000], seed=seed) for seed, tag in enumerate(("bad", "direct"))}
-    none = tmp_path / "none"
-    options = ["--containerd-root", ROOT, "--containerd-socket", none, "--docker-socket", none]
-    with (
-        Registry(tmp_path / "registry", network.hub) as registry,
-        Box(network.add(), tmp_path / "box") as box,
-        Containerd(box, "2") as runtime,
-        Daemon(tmp_path / "node", registry.upstreams, host=box, options=options) as daemon,
-    ):
+    with containerd_node(network, tmp_path, tmp_path / "none") as (registry, runtime, daemon):
         name = {tag: registry.push(f"app:{tag}", image) for tag, image in images.items()}
         runtime.use_mirror(registry.name, daemon.url, mirror=None)
         runtime.cri_pull(name["bad"])

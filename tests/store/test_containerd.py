@@ -58,7 +58,7 @@ def test_our_copy_gives_way_unless_pinned_and_comes_back(upstream, tmp_path):
         rot(store(root, image, rotten))
         path = store(root, image, layer)
         wait_for(lambda: not folder_of(node, layer).exists(), "our copy to give way")
-        wait_for(lambda: "keeping our own copy" in node.log.read_text(), "the damage to be seen")
+        node.wait_for_log("keeping our own copy")
         assert holds(node, rotten) and holds(node, pinned.layers[0])
         upstream.counts.reset()
         node.restart()
